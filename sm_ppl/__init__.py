@@ -1,0 +1,8 @@
+"""Score matching for models with an intractable normalizing constant.
+
+Import ``sm_ppl.pyro`` or ``sm_ppl.numpyro``. Both export the same names.
+"""
+
+from sm_ppl.errors import ScoreMatchingError, ScoreMatchingWarning
+
+__all__ = ["ScoreMatchingError", "ScoreMatchingWarning"]

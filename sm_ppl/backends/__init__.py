@@ -1,0 +1,131 @@
+"""What the shared mathematics needs from an array framework."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Array: TypeAlias = Any
+"""A torch tensor or a JAX array."""
+
+Function: TypeAlias = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Backend(ABC):
+    """Derivatives, batching and compilation. Derivatives are taken in the first argument.
+
+    Attributes
+    ----------
+    eager : bool
+        Whether `compile` leaves functions as they are.
+    """
+
+    eager: bool = False
+
+    @property
+    @abstractmethod
+    def xp(self) -> Any:
+        """The array API namespace."""
+
+    @property
+    @abstractmethod
+    def route(self) -> str:
+        """The name of the compiled route, as ``engine=`` takes it."""
+
+    @abstractmethod
+    def is_array(self, value: object) -> bool:
+        """Whether `value` is one of the framework's arrays."""
+
+    @abstractmethod
+    def array(self, value: Any, like: Array = None) -> Array:
+        """Convert `value`. Floats get the dtype of `like`, or else the framework's current default."""
+
+    @abstractmethod
+    def argument(self, value: Any) -> Any:
+        """`value` in the form that a model takes best."""
+
+    @abstractmethod
+    def floating(self, value: Array) -> Array:
+        """`value`, with integers and booleans as floats."""
+
+    @abstractmethod
+    def numpy(self, value: Any) -> np.ndarray:
+        """The values, without their gradients."""
+
+    @abstractmethod
+    def export(self, value: np.ndarray) -> Array:
+        """Hand `value` to the user, as an array that their framework takes without losing digits."""
+
+    @abstractmethod
+    def like_input(self, value: Array, given: Any) -> Array:
+        """A result computed in float64, in the form that suits the input that the user gave."""
+
+    def is_traced(self, value: object) -> bool:
+        """Whether `value` stands for numbers that are not known yet."""
+        return False
+
+    @abstractmethod
+    def float64(self) -> AbstractContextManager[Any]:
+        """Compute concretely and in double precision, then put the framework's settings back."""
+
+    @abstractmethod
+    def in_float64(self, function: Function) -> Function:
+        """Wrap a function of arrays, so that it computes in float64 for a caller in any precision."""
+
+    @abstractmethod
+    def vjp(self, function: Function, x: Array) -> tuple[Any, Function]:
+        """The value at `x`, and the map from a cotangent to a gradient."""
+
+    @abstractmethod
+    def linearize(self, function: Function, x: Array) -> tuple[Any, Function]:
+        """The value at `x`, and the map from a direction to the derivative along it."""
+
+    @abstractmethod
+    def vmap(self, function: Function) -> Function:
+        """Map over the first axis of every argument."""
+
+    @abstractmethod
+    def stop_gradient(self, x: Array) -> Array:
+        """`x`, as a constant."""
+
+    @abstractmethod
+    def compile(self, function: Function) -> Function:
+        """Speed up a pure function of arrays."""
+
+    @abstractmethod
+    def scan(self, step: Function) -> Function:
+        """Compile ``step(state, item, fixed) -> (state, output)`` into a loop over a tuple of stacked items."""
+
+    @abstractmethod
+    def route_of(self, compiled: Function) -> str:
+        """How a result of `compile` or `scan` has been running."""
+
+    def evaluate(self, function: Function, *args: Any) -> Any:
+        """Call a user's function, which may hold constants of a lower precision."""
+        return function(*args)
+
+    def value_and_grad(self, function: Function) -> Function:
+        """The value of `function`, and the gradient of its sum."""
+
+        def both(x: Array, *rest: Any) -> tuple[Array, Array]:
+            value, pull = self.vjp(lambda y: function(y, *rest), x)
+            return value, pull(self.xp.ones_like(value))
+
+        return both
+
+    def grad(self, function: Function) -> Function:
+        """The gradient of the sum of `function`."""
+        return lambda *args: self.value_and_grad(function)(*args)[1]
+
+    def on_numpy(self, compiled: Function) -> Function:
+        """Give NumPy inputs and outputs to a function that returns an array or a tuple of them."""
+
+        def call(*args: Any) -> Any:
+            result = compiled(*map(self.array, args))
+            return tuple(map(self.numpy, result)) if isinstance(result, tuple) else self.numpy(result)
+
+        return call

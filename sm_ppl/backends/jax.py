@@ -1,0 +1,103 @@
+"""JAX: jit and scan."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sm_ppl.backends import Array, Backend, Function
+
+
+class Jax(Backend):
+    xp = jnp
+    route = "jit"
+
+    def is_array(self, value: object) -> bool:
+        return isinstance(value, jax.Array)
+
+    def array(self, value: Any, like: Array = None) -> Array:
+        value = value if self.is_array(value) else np.asarray(value)
+        dtype = value.dtype
+        if jnp.issubdtype(dtype, jnp.floating):
+            dtype = jnp.result_type(float if like is None else like)
+        # Casting before the transfer spares a compilation for each new shape.
+        return value.astype(dtype) if self.is_array(value) else jax.device_put(value.astype(dtype))
+
+    def argument(self, value: Any) -> Any:
+        # NumPy data stays concrete under jit, so a model can still compute shapes from it.
+        narrow = self.is_array(value) and not self.is_traced(value) and value.dtype != jnp.result_type(float)
+        return self.array(np.asarray(value)) if narrow and value.dtype.kind == "f" else value
+
+    def floating(self, value: Array) -> Array:
+        return value if jnp.issubdtype(value.dtype, jnp.floating) else value.astype(float)
+
+    def numpy(self, value: Any) -> np.ndarray:
+        return np.asarray(value)
+
+    def export(self, value: np.ndarray) -> Array:
+        return jax.device_put(value) if jax.config.jax_enable_x64 else np.asarray(value)
+
+    def like_input(self, value: Array, given: Any) -> Array:
+        return (
+            value.astype(given.dtype)
+            if self.is_array(given) and given.dtype.kind == "f"
+            else np.asarray(value)
+        )
+
+    def is_traced(self, value: object) -> bool:
+        return isinstance(value, jax.core.Tracer)
+
+    @contextmanager
+    def float64(self) -> Iterator[None]:
+        # SVI calls a loss from inside a trace, where even concrete inputs would give tracers.
+        with jax.enable_x64(), jax.core.eval_context():
+            yield
+
+    def in_float64(self, function: Function) -> Function:
+        def widened(inner: Function, *args: Any) -> Any:
+            outer = jnp.result_type(float)
+            with jax.enable_x64():
+                result = inner(*jax.tree.map(lambda x: self.array(x).astype(float), args))
+                return jax.tree.map(lambda x: x.astype(outer), result)
+
+        # Ordinary differentiation would transpose the float64 code after x64 has been switched off.
+        @jax.custom_jvp
+        def wrapped(x: Any) -> Array:
+            return widened(function, x)
+
+        @wrapped.defjvp
+        def tangent(primals: Any, tangents: Any) -> tuple[Array, Array]:
+            value, gradient = widened(jax.value_and_grad(function), *primals)
+            products = jax.tree.map(jnp.vdot, gradient, *tangents)
+            return value, sum(jax.tree.leaves(products))
+
+        return wrapped
+
+    def vjp(self, function: Function, x: Array) -> tuple[Any, Function]:
+        value, pull = jax.vjp(function, x)
+        return value, lambda cotangent: pull(cotangent)[0]
+
+    def linearize(self, function: Function, x: Array) -> tuple[Any, Function]:
+        return jax.linearize(function, x)
+
+    def vmap(self, function: Function) -> Function:
+        return jax.vmap(function)
+
+    def stop_gradient(self, x: Array) -> Array:
+        return jax.lax.stop_gradient(x)
+
+    def compile(self, function: Function) -> Function:
+        return function if self.eager else jax.jit(function)
+
+    def scan(self, step: Function) -> Function:
+        def loop(state: Any, items: Any, fixed: Any) -> Any:
+            with jax.disable_jit(self.eager):
+                return jax.lax.scan(lambda now, item: step(now, item, fixed), state, items)
+
+        return self.compile(loop)
+
+    def route_of(self, compiled: Function) -> str:
+        return "eager" if self.eager else self.route

@@ -1,0 +1,134 @@
+"""torch: functions that are called often are traced into a graph of ATen operations."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import array_api_compat.torch as xp
+import numpy as np
+import torch
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
+
+from sm_ppl.backends import Array, Backend, Function
+from sm_ppl.backends.torch_dtypes import Promote
+from sm_ppl.backends.torch_graph import Traced
+
+
+class Torch(Backend):
+    xp = xp
+    route = "trace"
+
+    def is_array(self, value: object) -> bool:
+        return isinstance(value, torch.Tensor)
+
+    def array(self, value: Any, like: Array = None) -> Array:
+        tensor = value if self.is_array(value) else torch.as_tensor(np.array(value))
+        if not tensor.is_floating_point():
+            return tensor
+        if like is not None:
+            return tensor.to(like)
+        default = torch.get_default_dtype()
+        return tensor.to(torch.promote_types(tensor.dtype, default) if tensor is value else default)
+
+    def argument(self, value: Any) -> Any:
+        return self.array(value)
+
+    def floating(self, value: Array) -> Array:
+        return value if value.is_floating_point() else value.to(torch.get_default_dtype())
+
+    def numpy(self, value: Any) -> np.ndarray:
+        return value.numpy(force=True) if self.is_array(value) else np.asarray(value)
+
+    def export(self, value: np.ndarray) -> Array:
+        return torch.tensor(value)
+
+    def like_input(self, value: Array, given: Any) -> Array:
+        return value.to(given.dtype) if self.is_array(given) and given.is_floating_point() else value
+
+    @contextmanager
+    def float64(self) -> Iterator[None]:
+        before = torch.get_default_dtype()
+        torch.set_default_dtype(torch.float64)
+        try:
+            yield
+        finally:
+            torch.set_default_dtype(before)
+
+    def in_float64(self, function: Function) -> Function:
+        both = self.compile(torch.func.grad_and_value(function))
+
+        def wrapped(x: Any) -> Array:
+            leaves, layout = tree_flatten(x)
+
+            def call(inner: Function, values: Any) -> Any:
+                with self.float64():
+                    return inner(tree_unflatten([value.double() for value in values], layout))
+
+            class Node(torch.autograd.Function):
+                @staticmethod
+                def forward(context: Any, *values: Array) -> Array:
+                    context.gradient, value = call(both, [value.detach() for value in values])
+                    return value
+
+                @staticmethod
+                def backward(context: Any, seed: Array) -> tuple[Array, ...]:
+                    # A caller that wants second derivatives needs the gradient with its own graph.
+                    again = torch.is_grad_enabled()
+                    gradient = call(torch.func.grad(function), leaves) if again else context.gradient
+                    return tuple(seed * part for part in tree_leaves(gradient))
+
+            return Node.apply(*leaves).to(leaves[0].dtype)
+
+        return wrapped
+
+    def evaluate(self, function: Function, *args: Any) -> Any:
+        with Promote():
+            return function(*args)
+
+    def vjp(self, function: Function, x: Array) -> tuple[Any, Function]:
+        value, pull = torch.func.vjp(function, x)
+        return value, lambda cotangent: pull(cotangent)[0]
+
+    def linearize(self, function: Function, x: Array) -> tuple[Any, Function]:
+        # Two reverse passes, since torch's forward mode lacks many operations.
+        value, pull = self.vjp(function, x)
+        return value, self.vjp(pull, tree_map(torch.zeros_like, value))[1]
+
+    def vmap(self, function: Function) -> Function:
+        def mapped(*args: Any) -> Any:
+            try:
+                return torch.vmap(function)(*args)
+            except RuntimeError:  # Python control flow on a mapped value, for one.
+                items = range(len(tree_leaves(args)[0]))
+                return stack([function(*tree_map(lambda x, i=i: x[i], args)) for i in items])
+
+        return mapped
+
+    def stop_gradient(self, x: Array) -> Array:
+        return x.detach()
+
+    def compile(self, function: Function) -> Function:
+        return function if self.eager else Traced(function)
+
+    def scan(self, step: Function) -> Function:
+        return _Loop(self.compile(step))
+
+    def route_of(self, compiled: Function) -> str:
+        compiled = compiled.step if isinstance(compiled, _Loop) else compiled
+        return self.route if isinstance(compiled, Traced) and compiled.traced else "eager"
+
+
+class _Loop:
+    def __init__(self, step: Function) -> None:
+        self.step = step
+
+    def __call__(self, state: Any, items: tuple[Array, ...], fixed: Any) -> Any:
+        outputs = []
+        for item in zip(*items, strict=True):
+            state, output = self.step(state, item, fixed)
+            outputs.append(output)
+        return state, stack(outputs)
+
+
+def stack(trees: list[Any]) -> Any:
+    return tree_map(lambda *leaves: torch.stack(leaves), *trees)

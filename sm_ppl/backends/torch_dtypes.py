@@ -1,0 +1,53 @@
+"""Letting a model that mixes dtypes run in the default one."""
+
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+_NEED_ONE_DTYPE = {
+    *("matmul", "__matmul__", "__rmatmul__", "mm", "mv", "bmm", "dot", "inner", "einsum", "tensordot"),
+    *("linear", "bilinear", "addmm", "linalg_matmul", "linalg_vecdot", "linalg_solve", "cdist"),
+}
+
+
+class Promote(TorchFunctionMode):
+    """Widens narrow floats, such as a model's float32 constants and weights, as operations meet them.
+
+    Parameters
+    ----------
+    replacements : dict
+        Tensors to use in place of others, by ``id``. A module reads its weights from itself, whatever
+        their param sites return.
+    """
+
+    def __init__(self, replacements: dict[int, torch.Tensor] | None = None) -> None:
+        super().__init__()
+        self.replacements = {} if replacements is None else replacements
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, dtype, kwargs = getattr(function, "__name__", ""), torch.get_default_dtype(), kwargs or {}
+        if name in ("__get__", "__set__", "__hash__", "__len__", "dim", "size") and not self.replacements:
+            return function(*args, **kwargs)
+        if name == "float":
+            function = lambda tensor: tensor.to(dtype)  # noqa: E731
+        if kwargs.get("dtype") is torch.float32:
+            kwargs = {**kwargs, "dtype": dtype}
+        strict = name in _NEED_ONE_DTYPE
+        if strict and any(getattr(arg, "dtype", None) is torch.float64 for arg in args):
+            dtype = torch.float64
+
+        def widen(value: Any) -> Any:
+            if type(value) in (tuple, list):
+                return type(value)(map(widen, value))
+            if not isinstance(value, torch.Tensor):
+                return value
+            value = self.replacements.get(id(value), value)
+            narrow = value.is_floating_point() and value.element_size() < dtype.itemsize
+            return value.to(dtype) if narrow or (strict and not value.is_floating_point()) else value
+
+        writes = name in ("__setitem__", "__set__", "__hash__") or (
+            name.endswith("_") and not name.endswith("__")
+        )
+        args = (*args[:writes], *widen(tuple(args[writes:])))
+        return function(*args, **{key: widen(value) for key, value in kwargs.items()})

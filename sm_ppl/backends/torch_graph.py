@@ -1,0 +1,97 @@
+"""Tracing a torch function into a graph, which replays without the model's Python."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+from torch._functorch.compile_utils import fx_graph_cse
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from sm_ppl.backends import Function
+
+EAGER_CALLS = 12
+"""Tracing costs tens of eager calls, so a function first has to show that it is called often."""
+
+_IDENTITIES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
+
+
+class Traced:
+    """Calls a pure function, through a graph for each input shape that has been seen often.
+
+    A graph is used only after it has matched the function on a later input than it was traced on.
+    """
+
+    def __init__(self, function: Function) -> None:
+        self.function = function
+        self.calls: Counter[Any] = Counter()
+        self.graphs: dict[Any, Function | None] = {}
+
+    @property
+    def traced(self) -> bool:
+        return any(self.graphs.values())
+
+    def __call__(self, *args: Any) -> Any:
+        leaves, layout = tree_flatten(args)
+        key = tuple(leaf.shape for leaf in leaves)
+        self.calls[key] += 1
+        graph = self.graphs.get(key)
+        if graph and self.calls[key] > EAGER_CALLS + 1:
+            return graph(*leaves)
+        with torch.no_grad():
+            result = self.function(*args)
+            if self.calls[key] == EAGER_CALLS:
+                self.graphs[key] = self._trace(leaves, layout, tree_flatten(result)[1])
+            elif graph and not all(map(_close, tree_leaves(graph(*leaves)), tree_leaves(result))):
+                self.graphs[key] = None
+        return result
+
+    def _trace(self, leaves: list[Any], layout: Any, result_layout: Any) -> Function | None:
+        def flat(*values: Any) -> list[Any]:
+            return tree_leaves(self.function(*tree_unflatten(values, layout)))
+
+        try:
+            # Copies, since the tracer would take two inputs that are one tensor for one input.
+            forward = _simplify(make_fx(flat)(*(leaf.clone() for leaf in leaves))).forward
+        except Exception:  # The function has just run eagerly, so the fault is the tracer's.
+            return None
+
+        def replay(*values: Any) -> Any:
+            with torch.no_grad():
+                return tree_unflatten(forward(*values), result_layout)
+
+        return replay
+
+
+def _close(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return torch.allclose(a.double(), b.double(), rtol=1e-7, atol=1e-10, equal_nan=True)
+
+
+def _simplify(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
+    """Drop unused and repeated operations, and compute once those that depend on the data alone."""
+    graph = module.graph
+    schemas = (getattr(node.target, "_schema", None) for node in graph.nodes)
+    if any(schema.is_mutable for schema in schemas if schema):
+        inputs = [node.meta["val"] for node in graph.find_nodes(op="placeholder")]
+        zeros = [torch.zeros(value.shape, dtype=value.dtype, device=value.device) for value in inputs]
+        module = make_fx(torch.func.functionalize(module))(*zeros)
+        graph = module.graph
+    graph.eliminate_dead_code()
+    constants: dict[Any, Any] = {}
+    for node in list(graph.nodes):
+        if node.op == "get_attr":
+            constants[node] = getattr(module, node.target)
+        elif node.target in _IDENTITIES:
+            node.replace_all_uses_with(node.args[0])
+        elif node.op == "call_function" and all(source in constants for source in node.all_input_nodes):
+            args, kwargs = torch.fx.map_arg((node.args, node.kwargs), constants.get)
+            constants[node] = node.target(*args, **kwargs)
+    for node, value in constants.items():
+        if isinstance(value, torch.Tensor) and any(user not in constants for user in node.users):
+            name = f"folded_{node.name}"
+            module.__dict__[name] = value
+            with graph.inserting_before(node):
+                node.replace_all_uses_with(graph.create_node("get_attr", name))
+    graph.eliminate_dead_code()
+    module.graph = fx_graph_cse(graph)
+    return module

@@ -1,0 +1,1 @@
+"""Point fits, calibration, posteriors and predictions."""

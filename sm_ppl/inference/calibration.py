@@ -1,0 +1,118 @@
+"""The energy that stands in for the negative log likelihood of the scored sites."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from sm_ppl.backends import Array
+from sm_ppl.errors import ScoreMatchingError
+from sm_ppl.inference.linalg import Spectrum
+from sm_ppl.inference.loss import Loss
+from sm_ppl.inference.minimum import find_minimum
+from sm_ppl.inference.sandwich import Sandwich, find_sandwich
+from sm_ppl.models.program import Run
+
+
+class Calibration(ABC):
+    """A stand-in for the negative log likelihood.
+
+    Attributes
+    ----------
+    method : str
+        What results record.
+    start : ndarray
+        An unconstrained point that the data favours.
+    """
+
+    method: str
+    start: np.ndarray
+
+    @abstractmethod
+    def energy(self, run: Run) -> Array:
+        """Its value for a run of the program that it was calibrated on."""
+
+
+class Tempered(Calibration):
+    """The loss times the user's number."""
+
+    def __init__(self, loss: Loss, weight: float) -> None:
+        self.loss, self.weight, self.method, self.start = loss, weight, f"{weight:g}", loss.program.start
+        if not all(np.isfinite(part).all() for part in loss.value_and_grad(loss.program.near(self.start, 0))):
+            loss.explain_not_finite(loss.program.near(self.start, 0))
+
+    def energy(self, run: Run) -> Array:
+        return self.weight * self.loss.total(run)
+
+
+class Adjusted(Calibration):
+    """A Gaussian with the sandwich's covariance, in the natural parameters of the family tangent to the model.
+
+    A point's natural parameters are the projection of its features onto the features' Jacobian at the anchor.
+    They do not depend on how the model is parameterized, and for an exponential family they are its own.
+    """
+
+    def __init__(self, loss: Loss, sandwich: Sandwich) -> None:
+        backend, self.loss, self.method, self.start = loss.backend, loss, sandwich.method, sandwich.anchor
+        root, covariance = sandwich.spectrum.inverse_root, Spectrum.of(sandwich.covariance)
+        if not covariance.nonzero.all():
+            raise ScoreMatchingError(
+                f"The rows' gradients do not vary in every direction, so {loss.terms[0].block.label.lower()} has no "
+                "sandwich. Use more rows for each parameter, or set calibration= to a number."
+            )
+        features = loss.gram(sandwich.anchor)[1]
+        self.anchor, self.features = backend.array(sandwich.anchor), backend.array(features)
+        self.root, self.centre = backend.array(root), backend.array(sandwich.centre)
+        self.whiten = backend.array(covariance.inverse_root)
+        self.temperature = float(len(sandwich.centre) / np.trace(sandwich.covariance))
+        natural = backend.on_numpy(backend.compile(self._project))(features)
+        fitted = natural + sandwich.centre
+        # Only a model that can scale its score reaches the flat density, and it is proper on a bounded set.
+        scales = natural @ natural > features @ features / 4 and all(
+            t.block.support.unbounded for t in loss.terms
+        )
+        self.amplitude = backend.array(fitted / (fitted @ fitted)) if scales else None
+        self.sharpness = (
+            float((fitted @ fitted) ** 2 / (fitted @ sandwich.covariance @ fitted)) if scales else 0.0
+        )
+
+    def energy(self, run: Run) -> Array:
+        xp = self.loss.backend.xp
+        change = self.loss.features(run) - self.features
+        natural = self._project(change)
+        error = natural - self.centre
+        standardized = error @ self.whiten
+        # What the projection misses is of fourth order near the anchor, and rules out distant look-alikes.
+        energy = (standardized @ standardized + self.temperature * (change @ change - natural @ natural)) / 2
+        if self.amplitude is None:
+            return energy
+        # A Gaussian stays finite as the density flattens out, so a vague prior would leak there. Below half
+        # the fitted amplitude this adds the logarithmic barrier that the normalizer would have given.
+        ratio = 2 * (1 + error @ self.amplitude)
+        inside = xp.where(ratio > 1, 1.0, xp.where(ratio < 1e-12, 1e-12, ratio))
+        return energy + self.sharpness * (inside - 1 - xp.log(inside))
+
+    def _project(self, change: Array) -> Array:
+        return self.loss.backend.vjp(self.loss.features_at, self.anchor)[1](change) @ self.root
+
+
+def require_calibration(calibration: Any) -> None:
+    number = (
+        isinstance(calibration, Real)
+        and not isinstance(calibration, bool)
+        and 0 < float(calibration) < np.inf
+    )
+    if not number and not (
+        isinstance(calibration, str) and calibration in ("auto", "sandwich", "temperature")
+    ):
+        raise ScoreMatchingError(
+            f"calibration={calibration!r} is not valid: pass 'auto', 'sandwich', 'temperature' or a positive number."
+        )
+
+
+def calibrate(loss: Loss, calibration: Any, tick: Callable[[], Any]) -> Calibration:
+    if not isinstance(calibration, str):
+        return Tempered(loss, float(calibration))
+    return Adjusted(loss, find_sandwich(loss, find_minimum(loss, tick), calibration))

@@ -1,0 +1,89 @@
+"""Matrices of derivatives, and factorizations that do not depend on units."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sm_ppl.backends import Array, Backend, Function
+
+BUDGET = 4_000_000
+"""How many numbers one batch of derivatives should hold in each intermediate array."""
+
+RANK_TOLERANCE = 1e-13
+
+
+class Columns:
+    """The derivatives along every coordinate, a batch of them at a time.
+
+    Parameters
+    ----------
+    linearized : callable
+        ``linearized(point, *rest)`` gives a linear function of a direction, and any extra value.
+    cost : int
+        How many numbers one direction needs.
+    """
+
+    def __init__(self, backend: Backend, linearized: Function, cost: int) -> None:
+        def batch(directions: Array, *args: Array) -> tuple[Array, Array]:
+            push, extra = linearized(*args)
+            return backend.vmap(push)(directions), extra
+
+        self._batch, self._most = backend.on_numpy(backend.compile(batch)), max(1, BUDGET // cost)
+
+    def __call__(self, point: np.ndarray, *rest: np.ndarray) -> tuple[np.ndarray, Any]:
+        """One row for each coordinate of `point`, and the extra value."""
+        count = len(point)
+        size = -(-count // -(-count // self._most))
+        results = [self._batch(np.eye(size, count, first), point, *rest) for first in range(0, count, size)]
+        return np.concatenate([rows for rows, _ in results])[:count], results[0][1]
+
+
+def hessian(backend: Backend, function: Function, cost: int) -> Function:
+    """The Hessian of a scalar function, as a function of NumPy points."""
+    columns = Columns(backend, lambda point: backend.vjp(backend.grad(function), point)[::-1], cost)
+    return lambda point: symmetric(columns(point)[0])
+
+
+def symmetric(matrix: np.ndarray) -> np.ndarray:
+    return (matrix + matrix.T) / 2
+
+
+class Spectrum(NamedTuple):
+    """The eigenvalues of a matrix scaled to a unit diagonal, with its eigenvectors scaled back."""
+
+    values: np.ndarray
+    vectors: np.ndarray
+    scale: np.ndarray
+
+    @classmethod
+    def of(cls, matrix: np.ndarray) -> "Spectrum":
+        scale = np.sqrt(np.abs(np.diag(matrix)))
+        scale = np.where(scale > 1e-150, scale, 1.0)
+        values, vectors = np.linalg.eigh(matrix / scale / scale[:, None])
+        return cls(values, vectors / scale[:, None], scale)
+
+    @property
+    def nonzero(self) -> np.ndarray:
+        return np.abs(self.values) > RANK_TOLERANCE * max(1.0, np.abs(self.values).max(initial=0))
+
+    @property
+    def is_positive(self) -> bool:
+        """Whether no eigenvalue is below zero by more than the error of an optimum."""
+        return bool((self.values > -1e-7).all())
+
+    @property
+    def inverse_root(self) -> np.ndarray:
+        """R such that R' |matrix| R is the identity, with a column for each nonzero eigenvalue."""
+        return self.vectors[:, self.nonzero] / np.sqrt(np.abs(self.values[self.nonzero]))
+
+    def unseen(self, gradients: np.ndarray) -> np.ndarray:
+        """For each row of `gradients`, whether that function changes along the null space."""
+        along = np.square(gradients @ self.vectors)
+        return along[:, ~self.nonzero].sum(1) > 1e-10 * along.sum(1)
+
+
+def square_root(matrix: np.ndarray) -> np.ndarray:
+    """B such that B' B is a positive semidefinite `matrix`."""
+    spectrum = Spectrum.of(matrix)
+    root = np.sqrt(np.maximum(spectrum.values, 0))[:, None] * (spectrum.vectors.T * spectrum.scale**2)
+    return root * (np.diag(matrix) > 0)

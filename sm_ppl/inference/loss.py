@@ -1,0 +1,155 @@
+"""The summed loss of a model, and its derivatives in the unconstrained parameters."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from sm_ppl.backends import Array, Function
+from sm_ppl.errors import ScoreMatchingError, listed
+from sm_ppl.inference.checks import require_independent_rows, require_variation
+from sm_ppl.inference.linalg import Columns, hessian, symmetric
+from sm_ppl.inference.terms import FamilyTerm, Term
+from sm_ppl.models.blocks import Block
+from sm_ppl.models.program import Program, Run
+from sm_ppl.models.structure import Structure
+from sm_ppl.models.validation import require_finite_loss, require_valid_rows
+from sm_ppl.objectives import Exact, Objective
+from sm_ppl.objectives.weights import column_scales
+
+MAX_PARAMETERS = 2000
+MAX_GRADIENTS = 500_000_000
+
+
+def choose_objective(objective: Objective | None, block: Block) -> Objective:
+    if objective is None:
+        return Exact()
+    if not isinstance(objective, Objective):
+        raise ScoreMatchingError(
+            f"objective={objective!r} is not valid: pass an instance, such as sm.Exact()."
+        )
+    return objective
+
+
+def require_all_rows(run: Run) -> None:
+    for plate in run.of_kind("plate"):
+        if plate.name not in run.program.held and len(plate.value) < plate.size:
+            raise ScoreMatchingError(
+                f"The plate '{plate.name}' is given {len(plate.value)} of its {plate.size} rows. Pass all of them."
+            )
+
+
+def checked_term(run: Run, block: Block, objective: Objective | None, rng: np.random.Generator) -> Term:
+    """The term of a block whose data and density have passed the checks."""
+    backend, objective = run.program.backend, choose_objective(objective, block)
+    require_valid_rows(run, block)
+    x, count = map(backend.numpy, block.rows(run))
+    require_variation(block, x[count > 0])
+    noise = rng.standard_normal(objective.noise_shape(*x.shape))
+    term = Term(run, block, objective, backend.array(column_scales(x[count > 0])), backend.array(noise))
+    require_independent_rows(term, run)
+    return term
+
+
+class Loss:
+    """The sum over all scored rows, on fixed noise.
+
+    Attributes
+    ----------
+    units : list of ndarray
+        For each term, the independent unit that each of its rows belongs to.
+    """
+
+    def __init__(
+        self, program: Program, structure: Structure, objective: Any, clusters: Any, rng: np.random.Generator
+    ) -> None:
+        self.program, self.structure, self.backend = program, structure, program.backend
+        run, size = program.probe(0), len(program.start)
+        if not size:
+            raise ScoreMatchingError(
+                "The model has nothing to estimate. Give it a param site or a latent site."
+            )
+        require_all_rows(run)
+        self.units = _units(run, structure.blocks, clusters)
+        if size > MAX_PARAMETERS or size * sum(map(len, self.units)) > MAX_GRADIENTS:
+            raise ScoreMatchingError(
+                f"The model has {size:,} parameters and {sum(map(len, self.units)):,} rows. Standard errors and "
+                f"calibration take at most {MAX_PARAMETERS:,} parameters, and {MAX_GRADIENTS:,} rows times "
+                "parameters. Train it with SVI and ScoreMatchingLoss."
+            )
+        self.terms = [
+            self._reduced(checked_term(run, block, objective, rng), run) for block in structure.blocks
+        ]
+        self.cost = sum(term.cost for term in self.terms)
+        both = self.backend.value_and_grad(lambda point: self.total(program.at(point)))
+        self.value_and_grad = self.backend.on_numpy(self.backend.compile(both))
+
+    def describe(self) -> str:
+        return "; ".join(
+            f"{term.objective} on {np.count_nonzero(self.backend.numpy(term.count))} rows of "
+            + listed([part.name for part in term.block.parts])
+            for term in self.terms
+        )
+
+    def total(self, run: Run) -> Array:
+        return sum(term.total(run) for term in self.terms)
+
+    def features(self, run: Run) -> Array:
+        return self.backend.xp.concat([term.features(run) for term in self.terms])
+
+    def features_at(self, point: Array) -> Array:
+        return self.features(self.program.at(point))
+
+    def gram(self, point: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The Gauss-Newton matrix F' F, where F is the Jacobian of the features, and the features."""
+        matrix, features = self._gram(point)
+        return symmetric(matrix), features
+
+    @cached_property
+    def hessian(self) -> Function:
+        width = max(term.x.shape[1] for term in self.terms)
+        return hessian(self.backend, lambda point: self.total(self.program.at(point)), self.cost * width)
+
+    def unit_gradients(self, point: np.ndarray, step: np.ndarray) -> np.ndarray:
+        """The gradients of the independent units. As in the hosts, a row with scale 2 stands for two rows."""
+        total = np.zeros((max(units.max() for units in self.units) + 1, len(point)))
+        for term, units in zip(self.terms, self.units, strict=True):
+            count = self.backend.numpy(term.count)
+            np.add.at(total, units, np.sqrt(count)[:, None] * term.row_gradients(point, step))
+        return total[total.any(1)] if total.any() else total
+
+    def explain_not_finite(self, point: np.ndarray) -> None:
+        run = self.program.at(self.backend.array(point))
+        for term in self.terms:
+            term.require_finite(run)
+            require_finite_loss(run, term.block, ~np.isfinite(term.row_gradients(point, 0 * point)).all(1))
+
+    def _reduced(self, term: Term, run: Run) -> Term:
+        if FamilyTerm.applies(self.program, term.block, run):
+            reduced = FamilyTerm(run, term.block, term.objective, term.scale, term.noise)
+            return reduced if reduced.finite else term
+        return term
+
+    @cached_property
+    def _gram(self) -> Columns:
+        def linearized(point: Array) -> tuple[Function, Array]:
+            features, pull = self.backend.vjp(self.features_at, point)
+            push = self.backend.vjp(pull, features)[1]
+            return lambda direction: pull(push(direction)), features
+
+        return Columns(self.backend, linearized, self.cost)
+
+
+def _units(run: Run, blocks: tuple[Block, ...], clusters: Any) -> list[np.ndarray]:
+    """Blocks with the same rows are taken to describe the same units, which costs little if they do not."""
+    shapes = [block.row_shape(run) for block in blocks]
+    if clusters is None:
+        sizes = {shape: int(np.prod(shape)) for shape in shapes}
+        firsts = dict(zip(sizes, np.cumsum([0, *sizes.values()]), strict=False))
+        return [firsts[shape] + np.arange(sizes[shape]) for shape in shapes]
+    labels = run.program.backend.numpy(clusters)
+    codes = pd.factorize(labels.ravel())[0].reshape(labels.shape)
+    if (codes < 0).any() or any(shape[: max(codes.ndim, 1)] != codes.shape for shape in shapes):
+        raise ScoreMatchingError(f"clusters= needs a label, not missing, for each row: shape {shapes[0]}.")
+    return [np.repeat(codes.ravel(), int(np.prod(shape[codes.ndim :]))) for shape in shapes]

@@ -1,0 +1,117 @@
+"""The minimum of the loss, without any prior."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from sm_ppl.backends import Array
+from sm_ppl.errors import ScoreMatchingError
+from sm_ppl.inference.linalg import Spectrum
+from sm_ppl.inference.loss import Loss
+from sm_ppl.inference.optimize import Minimum, minimize
+
+
+def find_minimum(loss: Loss, tick: Callable[[], Any]) -> Minimum:
+    """Minimize from the model's start and, unless the loss proves quadratic, from other starts too."""
+    program = loss.program
+
+    def curvature(point: np.ndarray, full: bool) -> tuple[np.ndarray, float]:
+        gram, features = loss.gram(point)
+        size = max(features @ features, 1e-300)
+        if full and np.isfinite(gram).all():
+            # The Hessian, where the features see anything and it is positive.
+            root, hessian = Spectrum.of(gram).inverse_root, loss.hessian(point)
+            inner = root.T @ hessian @ root
+            if np.isfinite(inner).all() and np.linalg.eigvalsh(inner).min(initial=1) > 0.01:
+                return gram @ root @ inner @ root.T @ gram, size
+        return gram, size
+
+    found: list[Minimum] = []
+    for start in _starts(loss, curvature, tick):
+        if not all(np.isfinite(part).all() for part in loss.value_and_grad(start)):
+            continue
+        minimum = minimize(loss.value_and_grad, curvature, start, program.flags("constrained"), tick)
+        if minimum.converged and minimum.iterations <= 2 and _is_quadratic(loss, minimum):
+            return minimum
+        found.append(minimum)
+        values = sorted(each.value for each in found if each.converged)
+        if len(values) > 1 and _tied(values[0], values[1]) and len(found) > 2:
+            break
+    if not found:
+        loss.explain_not_finite(program.start)
+    return _best(loss, found)
+
+
+def _tied(a: float, b: float) -> bool:
+    return abs(a - b) <= 1e-7 * abs(a)
+
+
+def _is_quadratic(loss: Loss, minimum: Minimum) -> bool:
+    other = loss.program.near(minimum.point, 0, 1.0)
+    expected = loss.gram(minimum.point)[0] @ (other - minimum.point)
+    return np.allclose(loss.value_and_grad(other)[1], expected, rtol=1e-5, atol=1e-9 * np.abs(expected).max())
+
+
+def _starts(loss: Loss, curvature: Any, tick: Callable[[], Any]) -> Iterator[np.ndarray]:
+    program, backend = loss.program, loss.backend
+    yield program.start
+    start = program.near(program.start, 0)
+    targets = [term.gaussian_features() for term in loss.terms]
+    if all(target is not None for target in targets):
+        # A density far narrower than the data has a spurious minimum at every cluster of rows. Matching
+        # the score of a Gaussian has none, and brings the start to the data's location and scale.
+        def distance(point: Array) -> Array:
+            gap = loss.features_at(point) - backend.xp.concat(targets)
+            return gap @ gap / 2
+
+        both = backend.on_numpy(backend.compile(backend.value_and_grad(distance)))
+        size = float(sum(target @ target for target in targets))
+        start = minimize(
+            both,
+            lambda point, _: (curvature(point, False)[0], size),
+            start,
+            program.flags("constrained"),
+            tick,
+            1e-3,
+            60,
+        ).point
+    yield start
+    for seed in range(1, 5):
+        # Steps of a quarter of the features' size, which do not depend on units.
+        gram, features = loss.gram(start)
+        with np.errstate(all="ignore"):
+            reach = np.nan_to_num(np.sqrt(features @ features / len(start) / np.diag(gram)), posinf=1) / 2
+        yield start + np.where(program.flags("constrained"), np.minimum(reach, 1), reach) * program.near(
+            0 * start, seed, 1
+        )
+
+
+def _best(loss: Loss, found: list[Minimum]) -> Minimum:
+    converged = sorted((each for each in found if each.converged), key=lambda each: each.value)
+    for minimum in converged:
+        if not _is_spike(loss, minimum.point):
+            # Of equivalent minima, the first is the nearest to the user's start.
+            return next(each for each in found if each.converged and _tied(minimum.value, each.value))
+    labels = ", ".join(term.block.label for term in loss.terms)
+    loose = np.any([each.loose for each in found], axis=0) if found else np.zeros(0, bool)
+    if loose.any():
+        raise ScoreMatchingError(
+            f"{labels}: the loss is unbounded below in {loss.program.names(loose)}. There may be too few rows, "
+            "columns that are collinear, or data so far from zero that it needs centring."
+        )
+    raise ScoreMatchingError(
+        f"{labels}: the optimizer did not converge from any start. The loss may be unbounded below, as when a "
+        "scale shrinks onto a few rows. Give starting values with init=, more rows, or use sm.Denoising."
+    )
+
+
+def _is_spike(loss: Loss, point: np.ndarray) -> bool:
+    """Whether a few of many rows account for all that the loss gains, as when a scale has collapsed on them."""
+    run = loss.program.at(loss.backend.array(point))
+    for term in loss.terms:
+        if term.cost >= len(term.x) >= 50:
+            gain = np.maximum(-loss.backend.numpy(term.count) * term.row_losses(run), 0)
+            if gain.sum() ** 2 < 4 * (gain @ gain):
+                return True
+    return False

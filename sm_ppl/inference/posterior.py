@@ -1,0 +1,85 @@
+"""The calibrated posterior: its mode, its curvature and its draws."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from sm_ppl.backends import Array
+from sm_ppl.errors import ScoreMatchingError
+from sm_ppl.inference.calibration import Calibration
+from sm_ppl.inference.linalg import Spectrum, hessian
+from sm_ppl.inference.loss import Loss
+from sm_ppl.inference.optimize import Minimum, minimize
+from sm_ppl.models.validation import require_finite_arguments
+from sm_ppl.samplers.run import Draws, Plan, run_chains
+
+
+class Posterior:
+    """Priors and ordinary likelihoods, times the calibrated energy.
+
+    Parameters
+    ----------
+    jacobian : bool
+        Whether the density is that of the unconstrained coordinates, as samplers need.
+    """
+
+    def __init__(self, loss: Loss, calibration: Calibration, *, jacobian: bool) -> None:
+        self.loss, self.program, self.calibration, self.jacobian = loss, loss.program, calibration, jacobian
+        backend = loss.backend
+        self._both = backend.on_numpy(backend.compile(backend.value_and_grad(self.potential)))
+        self.hessian = hessian(backend, self.potential, loss.cost)
+
+    def potential(self, point: Array) -> Array:
+        run = self.program.at(point)
+        energy = self.calibration.energy(run) - self.loss.structure.log_rest(run)
+        return energy - run.log_jacobian if self.jacobian else energy
+
+    def mode(self, tick: Callable[[], Any], tolerance: float, iterations: int) -> Minimum:
+        # The loss may have left a parameter at an edge, where a prior's density is zero.
+        starts = [self.calibration.start, self.program.start, self.program.near(self.program.start, 0)]
+        starts = [start for start in starts if all(np.isfinite(part).all() for part in self._both(start))]
+        if not starts:
+            require_finite_arguments(self.program, "The posterior is not finite")
+            raise ScoreMatchingError(
+                "The priors or the ordinary likelihoods are not finite at the start. Check that their data lies "
+                "in their supports, or start elsewhere with init=."
+            )
+        constrained, curvature = (
+            self.program.flags("constrained"),
+            lambda point, _: (self.hessian(point), 1.0),
+        )
+        return minimize(self._both, curvature, starts[0], constrained, tick, tolerance, iterations)
+
+    def sample(self, plan: Plan, rng: np.random.Generator, tick: Callable[[], Any]) -> Draws:
+        backend, xp = self.loss.backend, self.loss.backend.xp
+        centre, root = self._laplace(tick)
+        start = []
+        for _ in range(plan.num_chains):
+            # Overdispersed, so that R-hat means something, but not so far that a curved posterior is left.
+            offset, limit = (
+                1.5 * root @ rng.standard_normal(len(centre)),
+                self._both(centre)[0] + 10 + 2 * len(centre),
+            )
+            offsets = (offset * 0.5**halving for halving in range(60))
+            start.append(centre + next((each for each in offsets if self._both(centre + each)[0] < limit), 0))
+
+        def log_density(points: Array) -> Array:
+            if len(points) == 1:
+                return -xp.reshape(self.potential(points[0, 0]), (1, 1))
+            return -backend.vmap(self.potential)(points[:, 0])[:, None]
+
+        return run_chains(self.program.host, log_density, np.array(start)[:, None], plan, rng, root[None])
+
+    def _laplace(self, tick: Callable[[], Any]) -> tuple[np.ndarray, np.ndarray]:
+        """A centre and a symmetric root of the covariance there, for starting and preconditioning chains."""
+        mode = self.mode(tick, 1e-3, 60)
+        # A centred hierarchy has its mode in the neck of a funnel, where the curvature is no guide.
+        centre = mode.point if mode.converged else self.calibration.start
+        spectrum = Spectrum.of(np.nan_to_num(self.hessian(centre)))
+        values = np.maximum(np.abs(spectrum.values), 1e-12 if mode.converged else 1e-3)
+        root = (spectrum.vectors / np.sqrt(values)) @ (spectrum.vectors.T * spectrum.scale)
+        reach = np.sqrt(np.square(root).sum(1))
+        return centre, root / np.where(self.program.flags("constrained"), np.maximum(reach / 2, 1), 1)[
+            :, None
+        ]

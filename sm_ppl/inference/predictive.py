@@ -1,0 +1,128 @@
+"""Draws of a model's data for each draw of its parameters."""
+
+from collections.abc import Mapping
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from sm_ppl.backends import Array
+from sm_ppl.errors import ScoreMatchingError
+from sm_ppl.models.blocks import Block
+from sm_ppl.models.program import Program, Run
+from sm_ppl.models.structure import Structure
+from sm_ppl.samplers.chains import Chains
+from sm_ppl.samplers.run import progress_bar, require_room
+
+Values = dict[str, np.ndarray]
+
+_CHUNK = 200_000
+_PILOT_CHAINS = 16
+_PILOT_STEPS = 300
+_BLOCK = 10
+MAX_STEPS = 3000
+
+
+def predict(
+    program: Program, structure: Structure, draws: Values, rng: np.random.Generator, progress: Any
+) -> Values:
+    """Draw all observed data, in the model's order. `draws` has its draws on the first axis."""
+    count, run = len(next(iter(draws.values()))), program.run({})
+    blocks = {name: block for block in structure.blocks if _needs_chains(run, block) for name in block.terms}
+    sites = [
+        site for site in run.of_kind("observed", "factor") if site.kind == "observed" or site.name in blocks
+    ]
+    require_room(
+        count * sum(prod(site.value.shape) for site in sites if site.name not in blocks)
+        + count * sum(prod(block.rows(run).x.shape) for block in set(blocks.values())),
+        "Thin the posterior first, as in idata.isel(draw=slice(None, None, 10)), or pass fewer rows.",
+    )
+    known = dict(draws)
+    for site in sites:
+        if site.name not in blocks:
+            known[site.name] = _directly(program, site.name, known, rng)
+        elif blocks[site.name].parts[0].name not in known:
+            known |= _by_chains(program, blocks[site.name], known, rng, progress)
+    return {name: values for name, values in known.items() if name not in draws}
+
+
+def _needs_chains(run: Run, block: Block) -> bool:
+    return bool(block.factors) or run.sites[block.parts[0].name].unnormalized
+
+
+def _directly(program: Program, name: str, known: Values, rng: np.random.Generator) -> np.ndarray:
+    backend, count = program.backend, len(next(iter(known.values())))
+
+    def draw(seed: Any, values: Mapping[str, Array]) -> Array:
+        return program.host.draw(program.run(values).sites[name], seed)
+
+    values = {key: backend.array(value) for key, value in known.items()}
+    return backend.numpy(program.host.map_random(draw, count, int(rng.integers(2**31)), values))
+
+
+def _by_chains(
+    program: Program, block: Block, known: Values, rng: np.random.Generator, progress: Any
+) -> Values:
+    """One chain for each draw and row. A pilot on a few draws tunes them and gives them their starts."""
+    backend, run, count = program.backend, program.run({}), len(next(iter(known.values())))
+    data = backend.numpy(block.rows(run).x)
+    if block.summed:
+        raise ScoreMatchingError(
+            f"{block.label} has a factor that is summed over rows, so single rows have no density. Give the "
+            "factor one value for each row."
+        )
+
+    def log_density(x: Array, values: Mapping[str, Array]) -> Array:
+        return backend.vmap(lambda rows, one: block.log_density(program.run(one), masked=False)(rows))(
+            x, values
+        )
+
+    def place(index: np.ndarray, start: np.ndarray) -> None:
+        chains.place(start, {name: backend.array(values[index]) for name, values in known.items()})
+
+    chains = Chains(backend, log_density, rng, _BLOCK)
+    pieces = -(-count * data.size // _CHUNK)
+    size = max(-(-count // pieces), 4)
+    pilot = min(_PILOT_CHAINS, size)
+    found = []
+    with progress_bar(progress, "predictive", count) as bar:
+        place(rng.integers(count, size=pilot), np.broadcast_to(data, (pilot, *data.shape)))
+        settled = chains.warm_up(_PILOT_STEPS, lambda _: None)["position"][-_BLOCK * 8 :]
+        settled = settled.reshape(-1, *data.shape)
+        for first in range(0, count, size):
+            start = np.take_along_axis(settled, rng.integers(len(settled), size=(size, len(data), 1)), 0)
+            place(np.arange(first, first + size) % count, start)
+            found.append(_until_mixed(chains, block))
+            bar.update(min(size, count - first))
+    return block.split(np.concatenate(found)[:count], (count, *block.row_shape(run)))
+
+
+def _until_mixed(chains: Chains, block: Block) -> np.ndarray:
+    """Step until the chains have moved, have forgotten their starts, and have stopped drifting."""
+    start, level = (chains.backend.numpy(part) for part in chains.state[:2])
+    moved, noise = np.zeros(level.shape, bool), 3 / np.sqrt(level.size)
+    for _ in range(MAX_STEPS // _BLOCK):
+        record = chains.advance()
+        position, previous, level = record["position"][-1], level, record["lp"][-1]
+        moved |= record["accepted"].any(0)
+        drift = np.mean(np.sign(level - previous))
+        if (
+            moved.mean() > 0.998
+            and abs(drift) < 0.01 + noise
+            and _correlation(start, position) < 0.03 + noise
+        ):
+            return position
+    raise ScoreMatchingError(
+        f"{block.label}: the predictive chains did not mix in {MAX_STEPS} steps. The density has separated modes, "
+        "or cannot be normalized for some posterior draws. Use priors that keep it normalizable."
+    )
+
+
+def _correlation(a: np.ndarray, b: np.ndarray) -> float:
+    """The largest correlation of any coordinate between two sets of chains, by which side of its row's centre."""
+    centre = np.median(a, axis=0) if len(a) > 100 else a.mean(0)
+    a, b = (np.sign(x - centre) for x in (a, b))
+    a, b = a - a.mean(0), b - b.mean(0)
+    return float(
+        ((a * b).sum((0, 1)) / np.maximum(np.sqrt((a * a).sum((0, 1)) * (b * b).sum((0, 1))), 1)).max()
+    )

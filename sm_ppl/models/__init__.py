@@ -1,0 +1,1 @@
+"""A user's model as a pure function of its parameters and data."""

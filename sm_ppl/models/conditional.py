@@ -1,0 +1,82 @@
+"""A block's density at fixed parameters, as a function that takes any batch of points."""
+
+from contextlib import suppress
+from dataclasses import replace
+from math import prod
+
+import numpy as np
+
+from sm_ppl.backends import Array
+from sm_ppl.errors import ScoreMatchingError
+from sm_ppl.models.blocks import Block
+from sm_ppl.models.program import Run
+
+
+class Conditional:
+    """One density that all rows share, or else a batch with one for each row.
+
+    Attributes
+    ----------
+    batch_shape : tuple
+        The shape of the batch, which is empty for a shared density.
+    points : ndarray
+        The data that the model was given, as a matrix. Chains start from it.
+    """
+
+    def __init__(self, run: Run, block: Block) -> None:
+        self.whole, self.run, self.block, self.backend = run, run, block, run.program.backend
+        self.points = self.backend.numpy(block.rows(run).x)
+        # One row of the model serves every point; failing that, points are packed into whole data sets.
+        single = self._first_row()
+        if single is None and block.summed:
+            raise ScoreMatchingError(
+                f"{block.label} has a factor that is summed over rows, so single rows have no density. Give "
+                "the factor one value for each row."
+            )
+        self.run = single or run
+        shared = single is not None or self._is_shared()
+        self.batch_shape = () if shared else block.row_shape(run)
+
+    def log_density(self, x: Array) -> Array:
+        """The log densities of points of shape ``(..., *batch_shape, width)``."""
+        xp, size = self.backend.xp, prod(self.block.row_shape(self.run))
+        flat = xp.reshape(x, (-1, x.shape[-1]))
+        padding = xp.broadcast_to(flat[:1], (-len(flat) % size, flat.shape[1]))
+        packed = xp.reshape(xp.concat([flat, padding]) if len(padding) else flat, (-1, size, flat.shape[1]))
+        values = self.backend.vmap(self.block.log_density(self.run, masked=False))(packed)
+        return xp.reshape(xp.reshape(values, (-1,))[: len(flat)], x.shape[:-1])
+
+    def _scores(self, run: Run) -> np.ndarray:
+        """The scores of a few points under each row's density, without the masked rows."""
+        backend, (x, count) = self.backend, self.block.rows(run)
+        score = backend.on_numpy(backend.compile(backend.grad(self.block.log_density(run, masked=False))))
+        points = self.points[np.linspace(0, len(self.points) - 1, 3).astype(int)]
+        points = self.block.support.near(points, np.random.default_rng(0))
+        return np.stack([score(np.broadcast_to(point, x.shape)) for point in points], 1)[
+            backend.numpy(count) > 0
+        ]
+
+    def _is_shared(self) -> bool:
+        scores = self._scores(self.run)
+        return _agree(scores, scores[:1])
+
+    def _first_row(self) -> Run | None:
+        """The model on one row of its arguments, if that has the density of every row."""
+        program, rows = self.run.program, self.block.row_shape(self.run)
+        if prod(rows) == 1:
+            return self.run
+        first = int(np.argmax(self.backend.numpy(self.block.rows(self.run).count) > 0))
+        index = tuple(slice(i, i + 1) for i in np.unravel_index(first, rows))
+        arrays = {
+            name: a[index] for name, a in program.arguments.arrays.items() if a.shape[: len(rows)] == rows
+        }
+        # The model may hold its data or the number of rows itself, and then fails or keeps its rows.
+        with suppress(ScoreMatchingError), program.explaining("One row"):
+            run = replace(program, arguments=program.arguments.with_arrays(arrays)).run(self.run.values)
+            if prod(self.block.row_shape(run)) == 1 and _agree(self._scores(self.run), self._scores(run)):
+                return run
+        return None
+
+
+def _agree(a: np.ndarray, b: np.ndarray) -> bool:
+    return np.allclose(a, b, rtol=1e-9, atol=1e-12 * np.nanmax(np.abs(b), initial=0), equal_nan=True)

@@ -1,0 +1,86 @@
+"""What the shared code needs from Pyro or NumPyro."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sm_ppl.backends import Array, Backend, Function
+from sm_ppl.models.site import Site
+
+Choose = Callable[[Site], Array]
+"""Gives the value of a param, sample or plate site, or None to leave it to the host."""
+
+
+@dataclass(frozen=True)
+class Host(ABC):
+    """A probabilistic programming library and its array framework."""
+
+    backend: Backend
+
+    @property
+    @abstractmethod
+    def library(self) -> Any:
+        """The ``pyro`` or ``numpyro`` module."""
+
+    @property
+    @abstractmethod
+    def unnormalized(self) -> Any:
+        """The host's ``Unnormalized`` class."""
+
+    @abstractmethod
+    def unvalidated(self) -> AbstractContextManager[Any]:
+        """Switch off the host's validation, which cannot be traced."""
+
+    @abstractmethod
+    def isolated(self) -> AbstractContextManager[Any]:
+        """Work in float64 and without validation, then put back all of the host's global state."""
+
+    @abstractmethod
+    def run(self, call: Callable[[], Any], choose: Choose, seed: Any = 0) -> dict[str, Site]:
+        """Run a model unseen by outer handlers. Plates that `choose` leaves alone are not subsampled."""
+
+    @abstractmethod
+    def hidden(self) -> AbstractContextManager[Any]:
+        """Keep the sites inside from all outer handlers."""
+
+    @abstractmethod
+    def intercept(
+        self, call: Callable[[], Any], hide: Collection[str], held: Mapping[str, Array]
+    ) -> dict[str, Array]:
+        """Run a model under the outer handlers, which do not see `hide` or `held`.
+
+        Returns the values of its params, latents and plates.
+        """
+
+    @abstractmethod
+    def normal(self, shape: tuple[int, ...]) -> Array:
+        """Standard normal noise from the random stream of the inference that is running."""
+
+    @abstractmethod
+    def bijection(self, constraint: Any) -> Any:
+        """The host's transform from unconstrained coordinates to `constraint`."""
+
+    @abstractmethod
+    def stored_params(self) -> Mapping[str, Array]:
+        """The values that the host keeps for param sites."""
+
+    @abstractmethod
+    def draw(self, site: Site, seed: Any) -> Array:
+        """A new value for a site with an ordinary distribution, given a seed from `map_random`."""
+
+    @abstractmethod
+    def map_random(self, function: Function, count: int, seed: int, *args: Any) -> Any:
+        """Stack ``function(seed, *items)`` over `count` independent seeds, mapping over `args` too."""
+
+    @abstractmethod
+    def nuts(
+        self, log_density: Function, start: np.ndarray, warmup: int, draws: int, seed: int, record: Function
+    ) -> tuple[dict[str, np.ndarray], str]:
+        """Run NUTS from each row of `start`, and return ArviZ's statistics and the route taken.
+
+        ``record(chain, positions)`` receives all positions, those of warm-up included, as they come.
+        """

@@ -1,0 +1,111 @@
+"""One statement of a model, in terms common to both hosts."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import reduce
+from operator import and_
+from typing import Any, Literal, NamedTuple
+
+from sm_ppl.backends import Array
+from sm_ppl.models.unnormalized import UnnormalizedBase, permitted
+
+Kind = Literal["param", "latent", "missing", "observed", "factor", "deterministic", "plate"]
+
+_WRAPPERS = {"ExpandedDistribution", "Independent", "MaskedDistribution"}
+
+
+class Plate(NamedTuple):
+    name: str
+    dim: int
+    size: int
+
+
+@dataclass
+class Site:
+    """A site of one run of a model.
+
+    Attributes
+    ----------
+    kind : str
+        ``"missing"`` is the latent half of a site with ``obs_mask``.
+    evaluate : callable
+        Calls a function in the setting that the model's own code needs.
+    handler_mask : array or None
+        A mask that the distribution does not apply itself.
+    size, batch_size : int
+        A plate's full size, and the size of its subsamples.
+    """
+
+    name: str
+    kind: Kind
+    value: Array
+    distribution: Any = None
+    constraint: Any = None
+    plates: tuple[Plate, ...] = ()
+    scale: Any = 1.0
+    handler_mask: Array = None
+    size: int = 0
+    batch_size: int = 0
+    evaluate: Callable[..., Any] = lambda function, *args: function(*args)
+
+    def __post_init__(self) -> None:
+        if self.kind == "latent":
+            self.constraint = self.distribution.support
+        if self.kind == "latent" and self.name.endswith("_unobserved") and self.mask is not None:
+            self.kind = "missing"
+
+    def layers(self) -> Iterator[Any]:
+        """The distribution and those that it wraps or transforms, outermost first."""
+        layer = self.distribution
+        while layer is not None:
+            yield layer
+            layer = getattr(layer, "base_dist", None)
+
+    @property
+    def base(self) -> Any:
+        """The distribution under any masks, expansions and ``to_event``."""
+        return next(layer for layer in self.layers() if type(layer).__name__ not in _WRAPPERS)
+
+    @property
+    def unnormalized(self) -> bool:
+        return any(isinstance(layer, UnnormalizedBase) for layer in self.layers())
+
+    @property
+    def flat(self) -> bool:
+        """Whether the site only declares a variable, leaving its density to a factor."""
+        switched_off = any(getattr(layer, "_mask", None) is False for layer in self.layers())
+        return switched_off or type(self.base).__name__ == "ImproperUniform"
+
+    @property
+    def event_shape(self) -> tuple[int, ...]:
+        return () if self.kind == "factor" else tuple(self.distribution.event_shape)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of a value that fills the site's plates."""
+        return (*self.distribution.batch_shape, *self.event_shape)
+
+    @property
+    def mask(self) -> Array:
+        """Which entries count, broadcastable to `shape`, or None if all do."""
+        found = [(self.handler_mask, self.distribution)]
+        found += [(getattr(layer, "_mask", None), layer) for layer in self.layers()]
+        masks = [
+            mask.reshape((*mask.shape, *[1] * (len(layer.event_shape) - (self.kind == "factor"))))
+            for mask, layer in found
+            if hasattr(mask, "shape")
+        ]
+        return reduce(and_, masks) if masks else None
+
+    def log_prob(self, xp: Any, value: Array = None, masked: bool = True) -> Array:
+        """The log density of `value`, or else of the site's own, without its scale."""
+        distribution = self.distribution if masked or self.mask is None else self.base
+        with permitted(self.unnormalized):
+            result = self.evaluate(distribution.log_prob, self.value if value is None else value)
+        return (
+            xp.where(self.handler_mask, result, 0.0) if masked and self.handler_mask is not None else result
+        )
+
+    @property
+    def declared_support(self) -> Any:
+        return self.base.declared_support if isinstance(self.base, UnnormalizedBase) else self.base.support

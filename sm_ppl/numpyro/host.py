@@ -1,0 +1,140 @@
+"""NumPyro's models as pure functions."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import jax
+import numpy as np
+import numpyro
+from numpyro import handlers
+from numpyro.primitives import Messenger
+
+from sm_ppl.backends import Array, Function
+from sm_ppl.backends.jax import Jax
+from sm_ppl.errors import ScoreMatchingError
+from sm_ppl.models.host import Choose, Host
+from sm_ppl.models.site import Plate, Site
+from sm_ppl.numpyro.distributions import Unnormalized
+from sm_ppl.numpyro.nuts import run_nuts
+
+
+class NumPyro(Host):
+    library = numpyro
+    unnormalized = Unnormalized
+
+    def unvalidated(self) -> AbstractContextManager[Any]:
+        return numpyro.validation_enabled(False)
+
+    @contextmanager
+    def isolated(self) -> Iterator[None]:
+        with self.backend.float64(), self.unvalidated():
+            yield
+
+    def run(self, call: Callable[[], Any], choose: Choose, seed: Any = 0) -> dict[str, Site]:
+        recorder = _Recorder(choose)
+        with handlers.block(), handlers.seed(rng_seed=seed), recorder:
+            call()
+        return recorder.sites
+
+    def hidden(self) -> AbstractContextManager[Any]:
+        return handlers.block()
+
+    def intercept(
+        self, call: Callable[[], Any], hide: Collection[str], held: Mapping[str, Array]
+    ) -> dict[str, Array]:
+        interceptor = _Interceptor(hide, held)
+        with interceptor:
+            call()
+        return interceptor.values
+
+    def normal(self, shape: tuple[int, ...]) -> Array:
+        return jax.random.normal(numpyro.prng_key(), shape)
+
+    def bijection(self, constraint: Any) -> Any:
+        return numpyro.distributions.biject_to(constraint)
+
+    def stored_params(self) -> Mapping[str, Array]:
+        return {}
+
+    def draw(self, site: Site, seed: Any) -> Array:
+        return site.distribution.expand(site.value.shape[: site.value.ndim - len(site.event_shape)]).sample(
+            seed
+        )
+
+    def map_random(self, function: Function, count: int, seed: int, *args: Any) -> Any:
+        keys = jax.random.split(jax.random.key(seed), count)
+        return self.backend.compile(lambda *all: jax.lax.map(lambda each: function(*each), all))(keys, *args)
+
+    def nuts(
+        self, log_density: Function, start: np.ndarray, warmup: int, draws: int, seed: int, record: Function
+    ) -> tuple[dict[str, np.ndarray], str]:
+        return run_nuts(self.backend, log_density, start, warmup, draws, seed, record)
+
+
+HOST = NumPyro(Jax())
+
+
+class _Recorder(Messenger):
+    """Chooses and records each site's value."""
+
+    def __init__(self, choose: Choose) -> None:
+        super().__init__()
+        self.choose = choose
+        self.sites: dict[str, Site] = {}
+
+    def process_message(self, msg: Any) -> None:
+        if msg["type"] == "control_flow":
+            raise ScoreMatchingError("sites inside scan or cond cannot be read. Vectorize them in a plate.")
+        if msg["type"] not in ("param", "sample", "plate", "deterministic"):
+            return
+        if msg["type"] in ("sample", "deterministic") and msg["name"] in self.sites:
+            raise ScoreMatchingError(f"two sites are named '{msg['name']}'. Give each its own name.")
+        site = self.sites[msg["name"]] = _site(msg)
+        value = None if site.kind in ("factor", "deterministic") else self.choose(site)
+        if site.kind == "plate":
+            value = jax.device_put(np.arange(site.size)) if value is None else value
+            msg["args"] = (site.size, None)
+        msg["value"] = site.value if value is None else value
+
+    def postprocess_message(self, msg: Any) -> None:
+        if msg.get("name") in self.sites:
+            self.sites[msg["name"]].value = msg["value"]
+
+
+def _site(msg: Any) -> Site:
+    name, value = msg["name"], msg["value"]
+    plates = tuple(Plate(frame.name, frame.dim, frame.size) for frame in msg["cond_indep_stack"])
+    if msg["type"] == "plate":
+        size, batch_size = msg["args"]
+        return Site(name, "plate", value, size=size, batch_size=batch_size or size)
+    if msg["type"] == "deterministic":
+        return Site(name, "deterministic", value, plates=plates)
+    if msg["type"] == "param":
+        constraint = msg["kwargs"].get("constraint", numpyro.distributions.constraints.real)
+        value = msg["fn"](*msg["args"], **msg["kwargs"]) if value is None else value
+        return Site(name, "param", value, constraint=constraint, plates=plates)
+    scale = 1.0 if msg["scale"] is None else msg["scale"]
+    site = Site(
+        name, "observed" if msg["is_observed"] else "latent", value, msg["fn"], plates=plates, scale=scale
+    )
+    if isinstance(site.base, numpyro.distributions.Unit):
+        site.kind = "factor"
+    return site
+
+
+class _Interceptor(Messenger):
+    def __init__(self, hide: Collection[str], held: Mapping[str, Array]) -> None:
+        super().__init__()
+        self.hide, self.held = hide, held
+        self.values: dict[str, Array] = {}
+
+    def process_message(self, msg: Any) -> None:
+        if msg.get("name") in self.held:
+            msg["value"] = self.held[msg["name"]]
+        if msg.get("name") in self.held or msg.get("name") in self.hide:
+            msg["stop"] = True
+
+    def postprocess_message(self, msg: Any) -> None:
+        if msg["type"] in ("param", "plate", "sample") and not msg.get("is_observed"):
+            self.values[msg["name"]] = msg["value"]

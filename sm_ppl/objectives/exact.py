@@ -1,0 +1,28 @@
+"""Hyvarinen's objective, with weights."""
+
+from sm_ppl.backends import Array, Function
+from sm_ppl.objectives.base import Density
+from sm_ppl.objectives.weights import Weight, Weighted, diagonal
+
+
+class Exact(Weighted):
+    """Score matching with the exact trace: ``sum_j h_j (d_j s_j + s_j^2 / 2) + (d_j h_j) s_j`` for a row.
+
+    It is the default for continuous data, and costs one backward pass for each coordinate.
+
+    Parameters
+    ----------
+    weight : "auto", None or callable, optional
+        ``"auto"`` makes the fit independent of the columns' units. None is the unweighted objective of
+        Hyvarinen (2005). A callable is h itself: it maps a batch of rows to non-negative values, shaped like
+        the rows or one for each row.
+    """
+
+    def __init__(self, weight: Weight = "auto") -> None:
+        super().__init__(weight)
+
+    def __repr__(self) -> str:
+        return f"Exact(weight={getattr(self.weight, '__name__', self.weight)!r})"
+
+    def trace(self, density: Density, pull: Function, h: Array, noise: Array) -> Array:
+        return density.backend.xp.sum(h * diagonal(density, pull, h), axis=-1)

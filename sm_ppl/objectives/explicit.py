@@ -1,0 +1,35 @@
+"""Matching a known score."""
+
+from sm_ppl.backends import Array, Function
+from sm_ppl.errors import ScoreMatchingError
+from sm_ppl.objectives.base import Density, Objective
+
+
+class Explicit(Objective):
+    """``|s(x) - target_score(x)|^2 / 2`` for a row.
+
+    Parameters
+    ----------
+    target_score : callable
+        Maps a batch of rows to their scores under the target, shaped like the rows.
+    """
+
+    def __init__(self, target_score: Function) -> None:
+        if not callable(target_score):
+            raise ScoreMatchingError(
+                "target_score must be a function that maps a batch of rows to their scores."
+            )
+        self.target_score = target_score
+
+    def __repr__(self) -> str:
+        return "Explicit(...)"
+
+    def features(self, density: Density, x: Array, noise: Array) -> Array:
+        return density.score(x)
+
+    def loss(self, density: Density, x: Array, noise: Array) -> Array:
+        xp = density.backend.xp
+        return (
+            xp.sum(xp.square(density.score(x) - density.call(self.target_score, x, "target_score")), axis=-1)
+            / 2
+        )

@@ -1,0 +1,191 @@
+"""Pyro's models as pure functions."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import pyro
+import torch
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.subsample_messenger import SubsampleMessenger
+from pyro.poutine.util import site_is_subsample
+from torch.utils._pytree import tree_map
+
+from sm_ppl.backends import Array, Function
+from sm_ppl.backends.torch import Torch, stack
+from sm_ppl.backends.torch_dtypes import Promote
+from sm_ppl.models.host import Choose, Host
+from sm_ppl.models.site import Plate, Site
+from sm_ppl.pyro.distributions import Unnormalized
+from sm_ppl.pyro.nuts import run_nuts
+
+_subsample = SubsampleMessenger._subsample
+
+
+class Pyro(Host):
+    library = pyro
+    unnormalized = Unnormalized
+
+    @contextmanager
+    def unvalidated(self) -> Iterator[None]:
+        # Pyro's switch also sets torch's, but restores it from its own.
+        with (
+            patch.object(torch.distributions.Distribution, "_validate_args", False),
+            pyro.validation_enabled(False),
+        ):
+            yield
+
+    @contextmanager
+    def isolated(self) -> Iterator[None]:
+        store = pyro.get_param_store()
+        # A PyroModule writes to the store without a param statement.
+        with self.backend.float64(), self.unvalidated(), _seeded(0), store.scope(store.get_state()):
+            yield
+
+    def run(self, call: Callable[[], Any], choose: Choose, seed: Any = 0) -> dict[str, Site]:
+        recorder = _Recorder(choose)
+        # No handler can lift a plate's subsample_size, which is checked after they have run.
+        with patch.object(SubsampleMessenger, "_subsample", recorder.subsample), recorder:
+            recorder.evaluate(call)
+        return recorder.sites
+
+    def hidden(self) -> AbstractContextManager[Any]:
+        return pyro.poutine.block()
+
+    def intercept(
+        self, call: Callable[[], Any], hide: Collection[str], held: Mapping[str, Array]
+    ) -> dict[str, Array]:
+        # The scored sites' parameters are checked by the loss, with a better message.
+        with _Interceptor(hide, held) as interceptor:
+            self.backend.evaluate(call)
+        return interceptor.values
+
+    def normal(self, shape: tuple[int, ...]) -> Array:
+        return torch.randn(shape)
+
+    def bijection(self, constraint: Any) -> Any:
+        return torch.distributions.biject_to(constraint)
+
+    def stored_params(self) -> Mapping[str, Array]:
+        return {name: value.detach() for name, value in pyro.get_param_store().items()}
+
+    def draw(self, site: Site, seed: Any) -> Array:
+        batch = site.value.shape[: site.value.ndim - len(site.event_shape)]
+        return site.evaluate(lambda: site.distribution.expand(batch).sample())
+
+    def map_random(self, function: Function, count: int, seed: int, *args: Any) -> Any:
+        with _seeded(seed), torch.no_grad():
+            return stack([function(None, *tree_map(lambda x, i=i: x[i], args)) for i in range(count)])
+
+    def nuts(
+        self, log_density: Function, start: np.ndarray, warmup: int, draws: int, seed: int, record: Function
+    ) -> tuple[dict[str, np.ndarray], str]:
+        return run_nuts(self.backend, log_density, start, warmup, draws, seed, record)
+
+
+HOST = Pyro(Torch())
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+class _Recorder(Messenger):
+    """Chooses and records each site's value, and keeps the site from all outer handlers."""
+
+    def __init__(self, choose: Choose) -> None:
+        super().__init__()
+        self.choose = choose
+        self.sites: dict[str, Site] = {}
+        self.weights: dict[int, Array] = {}
+        self.batch_sizes: dict[str, int] = {}
+
+    def evaluate(self, function: Function, *args: Any) -> Any:
+        with Promote(self.weights):
+            return function(*args)
+
+    def subsample(self, name: str, size: Any = None, subsample_size: Any = None, *rest: Any) -> Any:
+        self.batch_sizes[name] = size if subsample_size is None else subsample_size
+        return _subsample(name, size, None, *rest)
+
+    def _process_message(self, msg: Any) -> None:
+        msg["stop"] = True
+        if msg["type"] not in ("param", "sample"):
+            return
+        site = self._param(msg) if msg["type"] == "param" else self._sample(msg)
+        if site.kind != "param" and site.name in self.sites and site.kind != "plate":
+            raise RuntimeError(f"Multiple sample sites named '{site.name}'")
+        self.sites[site.name] = site
+        value = None if site.kind in ("factor", "deterministic") else self.choose(site)
+        if site.kind == "param":
+            value = site.value if value is None else value
+            if isinstance(site.value, torch.nn.Parameter):
+                self.weights[id(site.value)] = value
+        if value is not None:
+            msg["value"] = value
+
+    def _postprocess_message(self, msg: Any) -> None:
+        if msg["type"] in ("param", "sample"):
+            self.sites[msg["name"]].value = msg["value"]
+
+    def _param(self, msg: Any) -> Site:
+        name, store = msg["name"], pyro.get_param_store()
+        value, constraint = (*msg["args"][1:], None)[0], msg["kwargs"]["constraint"]
+        if name in self.sites:
+            return self.sites[name]
+        # The model's own start comes first, since the store may hold another model's params.
+        if value is None and name in store:
+            value, constraint = store[name], store.get_state()["constraints"][name]
+        if value is None:
+            raise KeyError(f"param '{name}' has no starting value")
+        return Site(
+            name, "param", value() if callable(value) else value, constraint=constraint, plates=_plates(msg)
+        )
+
+    def _sample(self, msg: Any) -> Site:
+        name, mask = msg["name"], msg["mask"]
+        if site_is_subsample(msg):
+            return Site(name, "plate", msg["value"], size=msg["fn"].size, batch_size=self.batch_sizes[name])
+        distribution = msg["fn"].mask(False) if mask is False else msg["fn"]
+        site = Site(
+            name,
+            "observed" if msg["is_observed"] else "latent",
+            msg["value"],
+            distribution,
+            plates=_plates(msg),
+            scale=msg["scale"],
+            handler_mask=mask if isinstance(mask, torch.Tensor) else None,
+            evaluate=self.evaluate,
+        )
+        if isinstance(site.base, pyro.distributions.Unit):
+            site.kind = "factor"
+        elif msg["is_observed"] and isinstance(site.base, pyro.distributions.Delta) and site.flat:
+            site.kind = "deterministic"
+        return site
+
+
+def _plates(msg: Any) -> tuple[Plate, ...]:
+    return tuple(
+        Plate(frame.name, frame.dim, frame.size) for frame in msg["cond_indep_stack"] if frame.vectorized
+    )
+
+
+class _Interceptor(Messenger):
+    def __init__(self, hide: Collection[str], held: Mapping[str, Array]) -> None:
+        super().__init__()
+        self.hide, self.held = hide, held
+        self.values: dict[str, Array] = {}
+
+    def _process_message(self, msg: Any) -> None:
+        if msg["name"] in self.held:
+            msg["value"] = self.held[msg["name"]]
+        msg["stop"] = msg["stop"] or msg["name"] in self.held or msg["name"] in self.hide
+
+    def _postprocess_message(self, msg: Any) -> None:
+        if msg["type"] in ("param", "sample") and not msg["is_observed"]:
+            self.values[msg["name"]] = msg["value"]

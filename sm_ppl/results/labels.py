@@ -1,0 +1,110 @@
+"""Names for the axes of sites, from plates and DataFrames."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from sm_ppl.errors import ScoreMatchingError
+from sm_ppl.inference.draws import reported
+from sm_ppl.models.program import Run
+from sm_ppl.models.site import Site
+
+
+@dataclass
+class Labels:
+    """For each site a name or None for each axis, and for some of those names the coordinates."""
+
+    dims: dict[str, list[str | None]] = field(default_factory=dict)
+    coords: dict[str, Any] = field(default_factory=dict)
+
+    def entries(self, name: str, shape: tuple[int, ...]) -> list[str]:
+        """A label for each entry of a site, such as ``beta[age]``."""
+        axes = [
+            self.coords.get(dim or "", range(size)) for dim, size in zip(self.dims[name], shape, strict=True)
+        ]
+        inside = (
+            ", ".join(str(axis[i]) for axis, i in zip(axes, index, strict=True))
+            for index in np.ndindex(shape)
+        )
+        return [f"{name}[{each}]" if shape else name for each in inside]
+
+
+def find_labels(run: Run) -> Labels:
+    """`run` should be at generic parameters, since it serves to tell which axes follow a table's columns."""
+    backend, arguments = run.program.backend, run.program.arguments
+    sites = run.of_kind("param", "latent", "observed", "deterministic")
+    labels = Labels({site.name: _plate_dims(site) for site in sites if hasattr(site.value, "shape")})
+    for name, array in arguments.arrays.items():
+        labels.dims.setdefault(name, [None] * array.ndim)
+    for argument, table in arguments.tables.items():
+        array = backend.numpy(arguments.arrays[argument])
+        same = [site.name for site in run.of_kind("observed") if _equal(backend.numpy(site.value), array)]
+        holders = same if argument in run.sites else [*same, argument]
+        if table.index.is_unique and not table.index.equals(pd.RangeIndex(len(table))):
+            _name_axes(labels, [(name, 0) for name in holders], f"{argument}_row", table.index)
+        if array.ndim == 2 and table.columns.is_unique:
+            axes = [(name, 1) for name in holders] + _following(run, argument, len(table.columns))
+            _name_axes(labels, axes, f"{argument}_column", table.columns)
+    return labels
+
+
+def _equal(a: np.ndarray, b: np.ndarray) -> bool:
+    return a.shape == b.shape and np.allclose(a, b, rtol=1e-10, atol=0, equal_nan=True)
+
+
+def _plate_dims(site: Site) -> list[str | None]:
+    shape, dims = tuple(site.value.shape), list[str | None]([None] * site.value.ndim)
+    depth = max((-plate.dim for plate in site.plates), default=0)
+    end = len(shape) - len(site.event_shape) if site.kind in ("latent", "observed") else depth
+    for plate in site.plates:
+        if 0 <= end + plate.dim < len(shape) and shape[end + plate.dim] == plate.size:
+            dims[end + plate.dim] = plate.name
+    return dims
+
+
+def _name_axes(labels: Labels, axes: list[tuple[str, int]], default: str, index: pd.Index) -> None:
+    plain = index.dtype.kind in "if" or (index.dtype.kind == "M" and index.tz is None)
+    for name, axis in axes:
+        # A square matrix cannot have one dimension twice.
+        free = next(
+            dim for dim in (default, f"{default}_2", f"{default}_{axis}_") if dim not in labels.dims[name]
+        )
+        dim = labels.dims[name][axis] = labels.dims[name][axis] or free
+        labels.coords.setdefault(dim, index.to_numpy() if plain else np.array([str(each) for each in index]))
+
+
+def _following(run: Run, argument: str, size: int) -> list[tuple[str, int]]:
+    """The axes of sites that must be shuffled with a table's columns for the density to stay the same."""
+    program, backend, order = run.program, run.program.backend, np.roll(np.arange(size), 1)
+    values = {name: backend.numpy(value) for name, value in run.values.items()}
+    candidates = [name for name, value in values.items() if size in value.shape][:6]
+
+    def shuffled(value: np.ndarray) -> np.ndarray:
+        return value[np.ix_(*(order if length == size else np.arange(length) for length in value.shape))]
+
+    def total(run: Run) -> np.ndarray:
+        terms = [backend.numpy(site.log_prob(backend.xp)) for site in run.of_kind("observed", "factor")]
+        return np.sum([np.nansum(term) for term in terms])
+
+    before, arrays = total(run), {argument: program.arguments.arrays[argument][:, order]}
+    for chosen in (each for count in range(len(candidates) + 1) for each in combinations(candidates, count)):
+        with suppress(ScoreMatchingError), program.explaining("Shuffled columns"):
+            other = program.run(
+                {**run.values, **{n: backend.array(shuffled(values[n])) for n in chosen}}, None, arrays
+            )
+            if size > 1 and _equal(total(other), before):
+                old, new = (
+                    {name: backend.numpy(v) for name, v in reported(each).items()} for each in (run, other)
+                )
+                moved = [n for n in old if not _equal(old[n], new[n]) and _equal(shuffled(old[n]), new[n])]
+                return [
+                    (name, axis)
+                    for name in moved
+                    for axis, length in enumerate(old[name].shape)
+                    if length == size
+                ]
+    return []

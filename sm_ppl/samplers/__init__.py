@@ -1,0 +1,1 @@
+"""Markov kernels, and the adaptation that tunes them."""

@@ -1,0 +1,139 @@
+"""From a log density to draws, by any method."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from sm_ppl.backends import Array, Function
+from sm_ppl.errors import ScoreMatchingError, require_count
+from sm_ppl.models.host import Host
+from sm_ppl.samplers.chains import Chains, Record, choose_thinning, concatenate
+from sm_ppl.samplers.langevin import multiply, unadjusted
+
+MAX_OUTPUT = 250_000_000
+"""The most numbers that one call returns: 2 GB."""
+
+_PILOT_STEPS = 300
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What the user asked of a sampler."""
+
+    method: str
+    num_samples: int
+    num_warmup: int
+    num_chains: int
+    progress: bool | None
+
+    def __post_init__(self) -> None:
+        require_count("num_samples", self.num_samples)
+        require_count("num_warmup", self.num_warmup)
+        require_count("num_chains", self.num_chains)
+
+
+class Draws(NamedTuple):
+    """Positions of shape (chains, draws, rows, width), and ArviZ's statistics of shape (chains, draws)."""
+
+    positions: np.ndarray
+    stats: Record
+    route: str
+
+
+def progress_bar(shown: bool | None, description: str, total: int | None = None) -> tqdm:
+    """By default a bar appears only once the work has taken a while."""
+    return tqdm(total=total, desc=description, disable=shown is False, delay=2 if shown is None else 0)
+
+
+def require_room(size: int, remedy: str) -> None:
+    if size > MAX_OUTPUT:
+        raise ScoreMatchingError(
+            f"The result would hold {size:,} numbers, past the limit of {MAX_OUTPUT:,}. {remedy}"
+        )
+
+
+def run_chains(
+    host: Host,
+    log_density: Function,
+    start: np.ndarray,
+    plan: Plan,
+    rng: np.random.Generator,
+    root: np.ndarray | None = None,
+) -> Draws:
+    """Sample from `start`, of shape (chains, rows, width). `root` is a preconditioner, if one is known."""
+    require_room(plan.num_samples * start.size, "Ask for fewer draws, or pass fewer rows.")
+    chains = Chains(
+        host.backend, lambda x, _: log_density(x), rng, block=int(np.clip(5e6 // start.size, 2, 25))
+    )
+    if plan.method != "nuts":
+        chains.place(start)
+        if root is not None:
+            chains.precondition(root)
+        draws = _langevin(chains, plan)
+    elif root is None:
+        # The hosts' own adaptation is diagonal and assumes scales near one.
+        chains.place(start)
+        positions = chains.warm_up(_PILOT_STEPS, lambda _: None)["position"]
+        draws = _nuts(host, log_density, positions[-1], chains.root, plan, rng)
+    else:
+        draws = _nuts(host, log_density, start, root, plan, rng)
+    if not np.isfinite(draws.positions).all() or not np.isfinite(draws.stats["lp"]).all():
+        raise ScoreMatchingError(
+            f"method='{plan.method}' gave draws that are not finite. Check that the density can be normalized; "
+            "if it has steep tails or edges, use method='mala' or 'nuts'."
+        )
+    return draws
+
+
+def _langevin(chains: Chains, plan: Plan) -> Draws:
+    records: list[Record] = []
+    with progress_bar(plan.progress, plan.method, plan.num_warmup + plan.num_samples) as bar:
+        # Steps that MALA would almost always accept keep the unadjusted bias small.
+        chains.acceptance = 0.95 if plan.method == "langevin" else 0.6
+        thinning = choose_thinning(chains.warm_up(plan.num_warmup, bar.update))
+        if plan.method == "langevin":
+            chains.kernel = unadjusted
+
+        def keep(record: Record) -> None:
+            records.append(record)
+            bar.update(len(record["lp"]))
+
+        chains.draw(plan.num_samples, thinning, keep)
+    record = {name: values.swapaxes(0, 1) for name, values in concatenate(records).items()}
+    stats = {name: record[name].sum(-1) for name in ("lp", "energy")}
+    stats |= {name: record[name].mean(-1) for name in ("step_size", "acceptance_rate")}
+    stats |= {"diverging": record["diverging"].any(-1), "n_steps": np.full(stats["lp"].shape, thinning)}
+    return Draws(record["position"], stats, chains.route)
+
+
+def _nuts(
+    host: Host,
+    log_density: Function,
+    start: np.ndarray,
+    root: np.ndarray,
+    plan: Plan,
+    rng: np.random.Generator,
+) -> Draws:
+    backend, xp, centre = host.backend, host.backend.xp, start[:1]
+    origin, factor = backend.array(centre), backend.array(root)
+
+    def whitened(z: Array) -> Array:
+        return xp.sum(log_density(origin + multiply(xp, factor, xp.reshape(z, centre.shape))))
+
+    inverse = 1 / root if root.ndim == 2 else np.linalg.inv(root)
+    first = multiply(np, inverse, start - centre).reshape(len(start), -1)
+    found: list[list[np.ndarray]] = [[] for _ in start]
+    with progress_bar(plan.progress, "nuts", len(start) * (plan.num_warmup + plan.num_samples)) as bar:
+
+        def keep(chain: int, positions: np.ndarray) -> None:
+            found[chain].append(positions)
+            bar.update(len(positions))
+
+        stats, route = host.nuts(
+            whitened, first, plan.num_warmup, plan.num_samples, int(rng.integers(2**31)), keep
+        )
+    z = np.stack([np.concatenate(chain)[plan.num_warmup :] for chain in found])
+    positions = centre + multiply(np, root, z.reshape(-1, *centre.shape[1:]))
+    return Draws(positions.reshape(*z.shape[:2], *centre.shape[1:]), stats, route)

@@ -1,0 +1,10 @@
+"""The public functions, written once. Each front door binds them to its host."""
+
+from sm_ppl.verbs.adapters import Adapters
+from sm_ppl.verbs.fitting import Fitting
+from sm_ppl.verbs.posteriors import Posteriors
+from sm_ppl.verbs.sampling import Sampling
+
+
+class Verbs(Adapters, Fitting, Posteriors, Sampling):
+    """All of them."""

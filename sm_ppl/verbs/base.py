@@ -1,0 +1,58 @@
+"""The handling of arguments that the verbs share."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from sm_ppl.errors import ScoreMatchingError, listed, require_choice
+from sm_ppl.models.host import Host
+from sm_ppl.models.program import Program, require_known
+
+
+class Verb:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+
+    def _engine(self, engine: str) -> Host:
+        require_choice("engine", engine, ("auto", self._host.backend.route, "eager"))
+        return replace(self._host, backend=replace(self._host.backend, eager=engine == "eager"))
+
+
+def generator(seed: int | None) -> np.random.Generator:
+    if seed is not None and (not isinstance(seed, Integral) or seed < 0):
+        raise ScoreMatchingError(f"seed={seed!r} is not valid: pass a non-negative integer.")
+    return np.random.default_rng(seed)
+
+
+def bind(host: Host, model: Any, args: Any, kwargs: Any, params: Any, init: Any) -> Program:
+    """A program that estimates every site that `params` does not hold."""
+    program = Program.bind(host, model, args, kwargs, held=params, init=init)
+    require_known(
+        "params", params or {}, [*program.held, *(parameter.name for parameter in program.parameters)]
+    )
+    return program
+
+
+def bind_trained(
+    host: Host,
+    model: Any,
+    args: Any,
+    kwargs: Any,
+    params: Mapping[str, Any] | None,
+    *,
+    init: Any = None,
+    drawn: Collection[str] | None = None,
+) -> Program:
+    """A program with each param site held, at `params` or else at the value that the host has stored."""
+    program = Program.bind(host, model, args, kwargs, held=params, init=init, drawn=drawn)
+    stored, loose = host.stored_params(), [p.name for p in program.parameters if not p.latent]
+    if untrained := [name for name in loose if name not in stored]:
+        raise ScoreMatchingError(
+            f"The param site {listed(untrained)} has no value. Pass one in params=, such as fit(...).params or "
+            "SVI's result, or give it a prior."
+        )
+    held = {**program.held, **{name: stored[name] for name in loose}}
+    return Program.bind(host, model, args, kwargs, held=held, init=init, drawn=drawn) if loose else program

@@ -1,0 +1,101 @@
+"""Point fits."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from sm_ppl.inference.calibration import require_calibration
+from sm_ppl.inference.estimate import estimate
+from sm_ppl.inference.loss import Loss
+from sm_ppl.models.structure import Names, find_structure
+from sm_ppl.objectives import Objective
+from sm_ppl.results.fit import Fit
+from sm_ppl.results.labels import find_labels
+from sm_ppl.samplers.run import progress_bar
+from sm_ppl.verbs.base import Verb, bind, generator
+
+
+class Fitting(Verb):
+    def fit(
+        self,
+        model: Any,
+        *args: Any,
+        objective: Objective | None = None,
+        sites: Names = None,
+        data: Names = None,
+        support: Any = None,
+        init: Mapping[str, Any] | None = None,
+        params: Mapping[str, Any] | None = None,
+        clusters: Any = None,
+        calibration: str | float = "auto",
+        model_kwargs: Mapping[str, Any] | None = None,
+        engine: str = "auto",
+        seed: int | None = 0,
+        progress: bool | None = None,
+    ) -> Fit:
+        """Estimate a model's param and latent sites by score matching, in float64.
+
+        Without priors the estimate minimizes the loss and has sandwich standard errors. With priors it is the
+        calibrated posterior's mode in constrained coordinates, with errors from its curvature.
+
+        Parameters
+        ----------
+        model : callable
+            A model of the host library, or a `ScoreModel`.
+        *args
+            The model's arguments: arrays, DataFrames, lists or anything else that it takes.
+        objective : Objective, optional
+            The default suits the support.
+        sites : str or list of str, optional
+            The sites to score. The default is the unnormalized ones or, failing any, all observed ones.
+        data : str or list of str, optional
+            The argument that a ``factor`` is computed from.
+        support : constraint, optional
+            The support of `data`, or one in place of the sites' own.
+        init : dict, optional
+            Starting values, by site.
+        params : dict, optional
+            Values at which sites are held.
+        clusters : array, optional
+            A label for each row. Rows with one label may be dependent.
+        calibration : {"auto", "sandwich", "temperature"} or float, optional
+            How the loss is turned into an error or a posterior. A number multiplies the loss as it is.
+        model_kwargs : dict, optional
+            The model's keyword arguments.
+        engine : {"auto", "eager", "trace", "jit"}, optional
+            ``"trace"`` is Pyro's compiled route and ``"jit"`` NumPyro's.
+        seed : int, optional
+            For the noise of `Sliced` and `Denoising`.
+        progress : bool, optional
+            By default a bar appears once the work has taken two seconds.
+
+        Returns
+        -------
+        Fit
+
+        Raises
+        ------
+        ScoreMatchingError
+            Where the data is bad, or the answer would not be right.
+        """
+        require_calibration(calibration)
+        host = self._engine(engine)
+        with host.isolated(), progress_bar(progress, "fit") as bar:
+            program = bind(host, model, args, model_kwargs, params, init)
+            structure = find_structure(program, sites, data, support)
+            loss = Loss(program, structure, objective, clusters, generator(seed))
+            found = estimate(loss, calibration, bar.update)
+            run, labels = program.at(host.backend.array(found.point)), find_labels(program.probe(0))
+            description = loss.describe()
+        values, stderr = (
+            {name: host.backend.export(v) for name, v in d.items()} for d in (found.values, found.stderr)
+        )
+        return Fit(
+            values,
+            stderr,
+            True,
+            found.calibration,
+            description,
+            _run=run,
+            _structure=structure,
+            _labels=labels,
+        )

@@ -1,0 +1,206 @@
+"""Calibrated posteriors."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from sm_ppl.errors import ScoreMatchingError, require_choice, require_count
+from sm_ppl.inference.calibration import calibrate, require_calibration
+from sm_ppl.inference.draws import guide_draws, require_room_for, site_values
+from sm_ppl.inference.loss import Loss
+from sm_ppl.inference.matched import Calibrated
+from sm_ppl.inference.posterior import Posterior
+from sm_ppl.models.program import Program
+from sm_ppl.models.structure import Names, Structure, find_structure
+from sm_ppl.objectives import Objective
+from sm_ppl.results.arviz import dataset, stored_name, to_arviz
+from sm_ppl.results.diagnostics import diagnose
+from sm_ppl.results.labels import Labels, find_labels
+from sm_ppl.samplers.run import Plan, progress_bar
+from sm_ppl.verbs.base import Verb, bind, bind_trained, generator
+
+
+class Posteriors(Verb):
+    def sample_posterior(
+        self,
+        model: Any,
+        *args: Any,
+        method: str = "nuts",
+        num_samples: int = 1000,
+        num_warmup: int = 500,
+        num_chains: int = 4,
+        objective: Objective | None = None,
+        sites: Names = None,
+        data: Names = None,
+        support: Any = None,
+        init: Mapping[str, Any] | None = None,
+        params: Mapping[str, Any] | None = None,
+        clusters: Any = None,
+        calibration: str | float = "auto",
+        model_kwargs: Mapping[str, Any] | None = None,
+        engine: str = "auto",
+        seed: int | None = None,
+        progress: bool | None = None,
+    ) -> Any:
+        """Draw from the calibrated posterior of a model's latent sites.
+
+        Parameters
+        ----------
+        model : callable
+        *args
+            The model's arguments.
+        method : {"nuts", "mala"}, optional
+        num_samples, num_warmup, num_chains : int, optional
+            Draws and warm-up steps for each chain, and the number of chains.
+        params : dict, optional
+            A value for each param site. In Pyro they default to the param store.
+        seed : int, optional
+            Makes the run repeatable.
+        objective, sites, data, support, init, clusters, calibration, model_kwargs, engine, progress
+            As for `fit`.
+
+        Returns
+        -------
+        arviz.InferenceData or xarray.DataTree
+            With ``posterior``, ``sample_stats`` and ``observed_data``. The posterior's attributes record the
+            calibration, the engine and the diagnostics.
+
+        Warns
+        -----
+        ScoreMatchingWarning
+            Of a bad R-hat, a low effective sample size, or divergences.
+        """
+        require_choice("method", method, ("nuts", "mala"))
+        require_calibration(calibration)
+        host, rng = self._engine(engine), generator(seed)
+        plan = Plan(method, num_samples, num_warmup, num_chains, progress)
+        with host.isolated():
+            with progress_bar(progress, "calibration") as bar:
+                program = _with_latents(bind_trained(host, model, args, model_kwargs, params, init=init))
+                structure = find_structure(program, sites, data, support)
+                require_room_for(program.probe(0), num_chains * num_samples)
+                loss = Loss(program, structure, objective, clusters, rng)
+                posterior = Posterior(loss, calibrate(loss, calibration, bar.update), jacobian=True)
+            draws = posterior.sample(plan, rng, lambda: None)
+            points = {"point": draws.positions.reshape(num_chains * num_samples, -1)}
+            values = site_values(program, lambda draw: program.at(draw["point"]), points)
+            attrs = {"method": method, "engine": draws.route, "calibration": posterior.calibration.method}
+            groups = _groups(program, structure, values, num_chains, objective=loss.describe(), **attrs)
+        latents = groups["posterior"][[stored_name(parameter.name) for parameter in program.parameters]]
+        groups["posterior"].attrs.update(diagnose(latents, draws.stats["diverging"]))
+        return to_arviz({**groups, "sample_stats": dataset(draws.stats, Labels())})
+
+    def sample_guide(
+        self,
+        model: Any,
+        guide: Any,
+        *args: Any,
+        params: Mapping[str, Any] | None = None,
+        num_samples: int = 1000,
+        num_chains: int = 4,
+        sites: Names = None,
+        data: Names = None,
+        support: Any = None,
+        model_kwargs: Mapping[str, Any] | None = None,
+        seed: int | None = None,
+        progress: bool | None = None,
+    ) -> Any:
+        """Draw from a guide that ``SVI`` trained.
+
+        Parameters
+        ----------
+        model, guide : callable
+        *args
+            Their arguments.
+        params : dict, optional
+            What ``SVI`` trained. In Pyro it defaults to the param store.
+        num_samples, num_chains : int, optional
+            The draws are independent, and only arranged in chains.
+        sites, data, support, model_kwargs, seed, progress
+            As for `sample_posterior`.
+
+        Returns
+        -------
+        arviz.InferenceData or xarray.DataTree
+            With ``posterior`` and ``observed_data``.
+        """
+        require_count("num_samples", num_samples)
+        require_count("num_chains", num_chains)
+        host, count = self._host, num_chains * num_samples
+        with host.isolated(), progress_bar(progress, "guide", count) as bar:
+            program = _with_latents(bind_trained(host, model, args, model_kwargs, params))
+            structure = find_structure(program, sites, data, support)
+            require_room_for(program.probe(0), count)
+            trained = {**host.stored_params(), **(params or {})}
+            draws = guide_draws(program, guide, trained, count, int(generator(seed).integers(2**31)))
+            bar.update(count)
+            values = site_values(program, program.run, draws)
+            return to_arviz(_groups(program, structure, values, num_chains, method="guide"))
+
+    def score_matched(
+        self,
+        model: Any,
+        *args: Any,
+        objective: Objective | None = None,
+        sites: Names = None,
+        data: Names = None,
+        support: Any = None,
+        init: Mapping[str, Any] | None = None,
+        params: Mapping[str, Any] | None = None,
+        clusters: Any = None,
+        calibration: str | float = "auto",
+        model_kwargs: Mapping[str, Any] | None = None,
+        engine: str = "auto",
+        seed: int | None = 0,
+        progress: bool | None = None,
+    ) -> Callable[..., None]:
+        """Make an ordinary model for the host's own ``NUTS``, ``SVI`` and so on.
+
+        Parameters
+        ----------
+        model : callable
+        *args
+            The arguments to calibrate on. Call the result with the same ones.
+        objective, sites, data, support, init, params, clusters, calibration, model_kwargs, engine, seed, progress
+            As for `fit`.
+
+        Returns
+        -------
+        callable
+            The model, with a factor named ``score_matching`` in place of the scored sites. That factor is no
+            likelihood: tell ArviZ's converters ``log_likelihood=False``.
+        """
+        require_calibration(calibration)
+        host = self._engine(engine)
+        with host.isolated(), progress_bar(progress, "calibration") as bar:
+            program = bind(host, model, args, model_kwargs, params, init)
+            structure = find_structure(program, sites, data, support)
+            loss = Loss(program, structure, objective, clusters, generator(seed))
+            remedy = "Call score_matched again with the new ones."
+            return Calibrated(program, structure, calibrate(loss, calibration, bar.update), remedy)
+
+
+def _with_latents(program: Program) -> Program:
+    if not program.parameters:
+        raise ScoreMatchingError(
+            "The model has nothing to estimate: no latent site. Give a parameter a prior."
+        )
+    return program
+
+
+def _groups(program: Program, structure: Structure, values: Any, chains: int, **attrs: Any) -> dict[str, Any]:
+    run, numpy = program.probe(0), program.backend.numpy
+    labels = find_labels(run)
+    observed = {site.name: numpy(site.value) for site in run.of_kind("observed")}
+    observed |= {
+        name: numpy(value) for block in structure.blocks for name, value in block.values(run).items()
+    }
+    posterior = {name: np.reshape(value, (chains, -1, *value.shape[1:])) for name, value in values.items()}
+    return {
+        "posterior": dataset(posterior, labels, support=structure.describe(), **attrs),
+        "observed_data": dataset(observed, labels, sampled=False),
+        "constant_data": dataset(
+            {name: numpy(value) for name, value in program.held.items()}, labels, sampled=False
+        ),
+    }

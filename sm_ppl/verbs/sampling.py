@@ -1,0 +1,157 @@
+"""Drawing data from fitted models."""
+
+from collections.abc import Mapping
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from sm_ppl.errors import ScoreMatchingError, require_choice
+from sm_ppl.inference.predictive import predict
+from sm_ppl.models.score_model import ScoreModel
+from sm_ppl.models.structure import Names, find_structure
+from sm_ppl.results.arviz import by_site, dataset, groups_of, to_arviz
+from sm_ppl.results.diagnostics import diagnose
+from sm_ppl.results.labels import Labels, find_labels
+from sm_ppl.samplers.run import Plan, run_chains
+from sm_ppl.verbs.base import Verb, bind_trained, generator
+
+
+class Sampling(Verb):
+    def sample(
+        self,
+        score_model: ScoreModel,
+        method: str | None = None,
+        num_samples: int = 1000,
+        num_warmup: int = 500,
+        num_chains: int = 4,
+        *,
+        engine: str = "auto",
+        seed: int | None = None,
+        progress: bool | None = None,
+    ) -> Any:
+        """Draw from a score model. The step size and the preconditioner are adapted.
+
+        Parameters
+        ----------
+        score_model : ScoreModel
+        method : {"nuts", "mala", "langevin"}, optional
+            The default is NUTS for one density, and MALA for a batch of them. ``"langevin"`` is unadjusted,
+            and slightly biased. The Langevin methods thin their chains as far as the warm-up shows a need.
+        num_samples, num_warmup, num_chains, engine, seed, progress
+            As for `sample_posterior`.
+
+        Returns
+        -------
+        arviz.InferenceData or xarray.DataTree
+            With the draws in ``posterior``, and ``sample_stats``.
+
+        Warns
+        -----
+        ScoreMatchingWarning
+            Of a bad R-hat, a low effective sample size, or divergences.
+        """
+        if not isinstance(score_model, ScoreModel) or type(score_model.host) is not type(self._host):
+            raise ScoreMatchingError(
+                "sample takes a ScoreModel: fit(...).score_model, from_model or from_potential."
+            )
+        host, rng, target = self._engine(engine), generator(seed), score_model.conditional
+        rows = prod(target.batch_shape)
+        method = method or ("nuts" if rows == 1 else "mala")
+        require_choice("method", method, ("nuts", "mala", "langevin"))
+        plan = Plan(method, num_samples, num_warmup, num_chains, progress)
+        index = (
+            np.arange(rows) if target.batch_shape else rng.integers(len(target.points), size=(num_chains, 1))
+        )
+        start = np.broadcast_to(target.points[index], (num_chains, rows, target.points.shape[1]))
+        with host.isolated():
+            draws = run_chains(host, target.log_density, start, plan, rng)
+            labels = find_labels(target.whole)
+        values = target.block.split(draws.positions, (num_chains, num_samples, *target.batch_shape))
+        labels.dims = {
+            name: labels.dims[name][len(labels.dims[name]) - value.ndim + 2 :]
+            for name, value in values.items()
+        }
+        posterior = dataset(values, labels, method=method, engine=draws.route)
+        posterior.attrs.update(diagnose(posterior, draws.stats["diverging"]))
+        return to_arviz({"posterior": posterior, "sample_stats": dataset(draws.stats, Labels())})
+
+    def sample_predictive(
+        self,
+        model: Any,
+        idata: Any,
+        *args: Any,
+        sites: Names = None,
+        data: Names = None,
+        support: Any = None,
+        params: Mapping[str, Any] | None = None,
+        model_kwargs: Mapping[str, Any] | None = None,
+        engine: str = "auto",
+        seed: int | None = None,
+        progress: bool | None = None,
+    ) -> Any:
+        """Draw a new data set for each posterior draw.
+
+        Each row of an unnormalized site gets its own MALA chain, which runs until the chains have forgotten
+        their starts. Ordinary sites are drawn directly.
+
+        Parameters
+        ----------
+        model : callable
+        idata : arviz.InferenceData or xarray.DataTree
+            From `sample_posterior` or `sample_guide`.
+        *args
+            The model's arguments. They may hold new covariates, and None for the data.
+        params : dict, optional
+            Values of the param sites. The default is those that the posterior was drawn with.
+        sites, data, support, model_kwargs, engine, seed, progress
+            As for `sample_posterior`.
+
+        Returns
+        -------
+        arviz.InferenceData or xarray.DataTree
+            A copy of `idata` with ``posterior_predictive``.
+
+        Raises
+        ------
+        ScoreMatchingError
+            If the inner chains do not mix.
+        """
+        host, groups = self._engine(engine), groups_of(idata)
+        posterior = groups["posterior"].transpose("chain", "draw", ...)
+        held = {
+            **by_site(groups.get("constant_data")),
+            **by_site(posterior.isel(chain=0, draw=0)),
+            **(params or {}),
+        }
+        with host.isolated():
+            program = bind_trained(
+                host, model, args, model_kwargs, held, drawn=by_site(groups.get("observed_data"))
+            )
+            if program.parameters:
+                names = program.names()
+                raise ScoreMatchingError(
+                    f"The posterior has no draws of the latent site {names}. Is it this model's?"
+                )
+            structure = find_structure(program, sites, data, support)
+            if posterior.attrs.get("support", structure.describe()) != structure.describe():
+                raise ScoreMatchingError(
+                    f"The posterior was drawn for {posterior.attrs['support']}, but this call has "
+                    f"{structure.describe()}. Pass the same sites=, data= and support= as before."
+                )
+            sampled = {name: v for name, v in by_site(posterior).items() if name not in (params or {})}
+            draws = {name: v.reshape(-1, *v.shape[2:]) for name, v in sampled.items() if name in program.held}
+            if not draws:
+                raise ScoreMatchingError(
+                    "The posterior holds no latent site of this model. For fixed parameters use sample."
+                )
+            found = predict(program, structure, draws, generator(seed), progress)
+            labels = find_labels(program.run({name: program.held[name] for name in draws}))
+        shape = posterior.sizes["chain"], posterior.sizes["draw"]
+        predictive = dataset({name: v.reshape(*shape, *v.shape[1:]) for name, v in found.items()}, labels)
+        return to_arviz(
+            {
+                **groups,
+                "posterior_predictive": predictive.assign_coords(chain=posterior.chain, draw=posterior.draw),
+            }
+        )
