@@ -1,5 +1,6 @@
 """Tracing a torch function into a graph, which replays without the model's Python."""
 
+import warnings
 from collections import Counter
 from typing import Any
 
@@ -50,15 +51,19 @@ class Traced:
         def flat(*values: Any) -> list[Any]:
             return tree_leaves(self.function(*tree_unflatten(values, layout)))
 
+        # Copies, since a tracer would take two inputs that are one tensor for one input.
+        example = tuple(leaf.clone() for leaf in leaves)
         try:
-            # Copies, since the tracer would take two inputs that are one tensor for one input.
-            forward = _simplify(make_fx(flat)(*(leaf.clone() for leaf in leaves))).forward
+            graph = _simplify(make_fx(flat)(*example))
+            # TorchScript's interpreter runs small operations three times as fast as Python does.
+            with warnings.catch_warnings(action="ignore"):
+                script = torch.jit.trace(lambda *values: tuple(graph(*values)), example, check_trace=False)
         except Exception:  # The function has just run eagerly, so the fault is the tracer's.
             return None
 
         def replay(*values: Any) -> Any:
-            with torch.no_grad():
-                return tree_unflatten(forward(*values), result_layout)
+            with torch.no_grad(), torch.jit.optimized_execution(False):
+                return tree_unflatten(script(*values), result_layout)
 
         return replay
 
@@ -89,7 +94,7 @@ def _simplify(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
     for node, value in constants.items():
         if isinstance(value, torch.Tensor) and any(user not in constants for user in node.users):
             name = f"folded_{node.name}"
-            module.__dict__[name] = value
+            module.__dict__[name] = value.detach()
             with graph.inserting_before(node):
                 node.replace_all_uses_with(graph.create_node("get_attr", name))
     graph.eliminate_dead_code()

@@ -15,6 +15,9 @@ from sm_ppl.inference.minimum import find_minimum
 from sm_ppl.inference.sandwich import Sandwich, find_sandwich
 from sm_ppl.models.program import Run
 
+_FEW_ROWS = 30
+"""The precision of the score's amplitude, about half the rows, past which a Gaussian takes over."""
+
 
 class Calibration(ABC):
     """A stand-in for the negative log likelihood.
@@ -70,9 +73,8 @@ class Adjusted(Calibration):
         natural = backend.on_numpy(backend.compile(self._project))(features)
         fitted = natural + sandwich.centre
         # Only a model that can scale its score reaches the flat density, and it is proper on a bounded set.
-        scales = natural @ natural > features @ features / 4 and all(
-            t.block.support.unbounded for t in loss.terms
-        )
+        beside = features @ features - natural @ natural
+        scales = fitted @ fitted > beside / 3 and all(term.block.support.unbounded for term in loss.terms)
         self.amplitude = backend.array(fitted / (fitted @ fitted)) if scales else None
         self.sharpness = (
             float((fitted @ fitted) ** 2 / (fitted @ sandwich.covariance @ fitted)) if scales else 0.0
@@ -88,11 +90,13 @@ class Adjusted(Calibration):
         energy = (standardized @ standardized + self.temperature * (change @ change - natural @ natural)) / 2
         if self.amplitude is None:
             return energy
-        # A Gaussian stays finite as the density flattens out, so a vague prior would leak there. Below half
-        # the fitted amplitude this adds the logarithmic barrier that the normalizer would have given.
-        ratio = 2 * (1 + error @ self.amplitude)
-        inside = xp.where(ratio > 1, 1.0, xp.where(ratio < 1e-12, 1e-12, ratio))
-        return energy + self.sharpness * (inside - 1 - xp.log(inside))
+        # A Gaussian stays finite as the density flattens out, so with few rows a vague prior would leak there.
+        # Where a multiplies the log density, the true likelihood has the form below, which does not.
+        a = 1 + error @ self.amplitude
+        across = energy - self.sharpness * (a - 1) ** 2 / 2
+        a = xp.where(a < 1e-12, 1e-12, a)
+        homogeneous = self.sharpness * (a - 1 - xp.log(a)) + across / a
+        return energy + min(1.0, _FEW_ROWS / self.sharpness) * (homogeneous - energy)
 
     def _project(self, change: Array) -> Array:
         return self.loss.backend.vjp(self.loss.features_at, self.anchor)[1](change) @ self.root

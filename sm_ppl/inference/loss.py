@@ -81,6 +81,7 @@ class Loss:
         self.terms = [
             self._reduced(checked_term(run, block, objective, rng), run) for block in structure.blocks
         ]
+        self._last_gram: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
         self.cost = sum(term.cost for term in self.terms)
         both = self.backend.value_and_grad(lambda point: self.total(program.at(point)))
         self.value_and_grad = self.backend.on_numpy(self.backend.compile(both))
@@ -103,8 +104,10 @@ class Loss:
 
     def gram(self, point: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The Gauss-Newton matrix F' F, where F is the Jacobian of the features, and the features."""
-        matrix, features = self._gram(point)
-        return symmetric(matrix), features
+        if self._last_gram is None or not np.array_equal(self._last_gram[0], point):
+            matrix, features = self._gram(point)
+            self._last_gram = point, symmetric(matrix), features
+        return self._last_gram[1:]
 
     @cached_property
     def hessian(self) -> Function:

@@ -54,6 +54,8 @@ class Calibrated(Matched):
         What to say to a caller who passes other data, or None where that is a batch of the same data.
     """
 
+    rebuild: Function
+
     def __init__(
         self, program: Program, structure: Structure, calibration: Calibration, remedy: str | None
     ) -> None:
@@ -64,8 +66,9 @@ class Calibrated(Matched):
             name: program.backend.numpy(array).copy() for name, array in program.arguments.arrays.items()
         }
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_energy"}
+    def __reduce__(self) -> Any:
+        # Pyro pickles a model for its parallel chains. Compiled functions do not pickle, so start afresh.
+        return self.rebuild, ()
 
     @property
     def held(self) -> Mapping[str, Array]:

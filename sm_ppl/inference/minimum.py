@@ -32,8 +32,8 @@ def find_minimum(loss: Loss, tick: Callable[[], Any]) -> Minimum:
         if not all(np.isfinite(part).all() for part in loss.value_and_grad(start)):
             continue
         minimum = minimize(loss.value_and_grad, curvature, start, program.flags("constrained"), tick)
-        if minimum.converged and minimum.iterations <= 2 and _is_quadratic(loss, minimum):
-            return minimum
+        if minimum.converged and minimum.iterations <= 4 and _is_quadratic(loss, minimum):
+            return minimum._replace(quadratic=True)
         found.append(minimum)
         values = sorted(each.value for each in found if each.converged)
         if len(values) > 1 and _tied(values[0], values[1]) and len(found) > 2:

@@ -23,6 +23,7 @@ class Minimum(NamedTuple):
     iterations: int
     edge: np.ndarray
     loose: np.ndarray
+    quadratic: bool = False
 
 
 @np.errstate(all="ignore")
@@ -49,8 +50,8 @@ def minimize(
     point, nowhere = start, np.zeros(len(start), bool)
     value, gradient = value_and_grad(point)
     slow, previous = False, np.inf
+    matrix, size = curvature(point, slow)
     for iteration in range(1, iterations + 1):
-        matrix, size = curvature(point, slow)
         if not all(np.isfinite(part).all() for part in (value, gradient, matrix)):
             break
         spectrum = Spectrum.of(matrix + np.diag(constrained * np.abs(gradient)))
@@ -66,21 +67,31 @@ def minimize(
         close = decrement < 1e-9
         if decrement < tolerance or (close and (edge.any() or decrement > previous / 2)):
             return Minimum(point, float(value), not loose.any(), iteration, edge, loose)
+        slow, previous = slow or previous / 4 < decrement < 1e-4, decrement
         for step in _steps(spectrum, gradient):
             new_value, new_gradient = value_and_grad(point + step)
+            left = np.square(new_gradient @ root).sum() / size
             # Near the minimum the change in value is lost in rounding, but the gradient still shrinks.
-            closer = close and np.square(new_gradient @ root).sum() < decrement * size
-            if np.isfinite(new_value + new_gradient.sum()) and (
-                closer or new_value < value + 0.1 * gradient @ step
+            better = new_value < value + 0.1 * gradient @ step or (close and left < decrement)
+            if not (better and np.isfinite(new_value + left)):
+                continue
+            new_matrix, new_size = curvature(point + step, slow)
+            # A leap to a density so flat that nothing matters any more would be a dead end.
+            if (
+                np.isfinite(new_matrix).all()
+                and (np.abs(np.diag(new_matrix)) > 1e-3 * np.abs(np.diag(matrix))).any()
             ):
-                point, value, gradient = point + step, new_value, new_gradient
+                point, value, gradient, matrix, size = (
+                    point + step,
+                    new_value,
+                    new_gradient,
+                    new_matrix,
+                    new_size,
+                )
                 break
         else:
             return Minimum(point, float(value), close and not loose.any(), iteration, edge & close, loose)
         tick()
-        if np.square(gradient @ root).sum() < tolerance * size and not (constrained.any() or loose.any()):
-            return Minimum(point, float(value), True, iteration, nowhere, nowhere)
-        slow, previous = slow or previous / 4 < decrement < 1e-4, decrement
     return Minimum(point, float(value), False, iteration, nowhere, nowhere)
 
 

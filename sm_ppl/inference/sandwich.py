@@ -51,7 +51,7 @@ def find_sandwich(loss: Loss, minimum: Minimum, method: str) -> Sandwich:
             f"{labels}: too few rows or clusters, {len(gradients)}, to judge the error of {rank} parameters."
         )
     bread = np.eye(rank)
-    if minimum.iterations > 1 and not minimum.edge.any():
+    if not minimum.quadratic and not minimum.edge.any():
         bread = root.T @ loss.hessian(anchor) @ root
         if not np.linalg.eigvalsh(bread).min() > 0:
             raise ScoreMatchingError(

@@ -53,7 +53,7 @@ class Host(ABC):
     ) -> dict[str, Array]:
         """Run a model under the outer handlers, which do not see `hide` or `held`.
 
-        Returns the values of its params, latents and plates.
+        Returns the values of the sites that it did not hide.
         """
 
     @abstractmethod
@@ -61,8 +61,8 @@ class Host(ABC):
         """Standard normal noise from the random stream of the inference that is running."""
 
     @abstractmethod
-    def bijection(self, constraint: Any) -> Any:
-        """The host's transform from unconstrained coordinates to `constraint`."""
+    def transform(self, site: Site) -> Any:
+        """The host's transform from unconstrained coordinates to a param's or latent's constraint."""
 
     @abstractmethod
     def stored_params(self) -> Mapping[str, Array]:

@@ -73,10 +73,14 @@ class Potential(ScoreModel):
         if hasattr(entry, "log_prob"):
             return entry.to_event(len(entry.batch_shape))
         constrained = isinstance(entry, tuple) and hasattr(entry[-1], "check")
-        value, constraint = entry if constrained else (entry, self.host.library.distributions.constraints.real)
+        value, constraint = (
+            entry if constrained else (entry, self.host.library.distributions.constraints.real)
+        )
         value = self.host.backend.numpy(value)
         if value.dtype.kind not in "biuf":
-            raise ScoreMatchingError(f"params['{name}'] must be an array, a (value, constraint) pair or a prior.")
+            raise ScoreMatchingError(
+                f"params['{name}'] must be an array, a (value, constraint) pair or a prior."
+            )
         return value.astype(float), constraint
 
     def _declare(self, name: str, entry: Any) -> Array:

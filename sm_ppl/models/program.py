@@ -182,7 +182,7 @@ class Program:
 
     def _transform(self, site: Site) -> Any:
         try:
-            return self.host.bijection(site.constraint)
+            return self.host.transform(site)
         except NotImplementedError:
             raise ScoreMatchingError(
                 f"site '{site.name}' has the support {site.constraint}, which has no unconstrained coordinates. "

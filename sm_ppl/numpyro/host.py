@@ -51,8 +51,8 @@ class NumPyro(Host):
     def normal(self, shape: tuple[int, ...]) -> Array:
         return jax.random.normal(numpyro.prng_key(), shape)
 
-    def bijection(self, constraint: Any) -> Any:
-        return numpyro.distributions.biject_to(constraint)
+    def transform(self, site: Site) -> Any:
+        return numpyro.distributions.biject_to(site.constraint)
 
     def stored_params(self) -> Mapping[str, Array]:
         return {}
@@ -93,7 +93,9 @@ class _Recorder(Messenger):
         site = self.sites[msg["name"]] = _site(msg)
         value = None if site.kind in ("factor", "deterministic") else self.choose(site)
         if site.kind == "plate":
-            value = jax.device_put(np.arange(site.size)) if value is None else value
+            # Concrete even under jit, so that it can index NumPy data.
+            with jax.core.eval_context():
+                value = jax.device_put(np.arange(site.size)) if value is None else value
             msg["args"] = (site.size, None)
         msg["value"] = site.value if value is None else value
 
@@ -136,5 +138,5 @@ class _Interceptor(Messenger):
             msg["stop"] = True
 
     def postprocess_message(self, msg: Any) -> None:
-        if msg["type"] in ("param", "plate", "sample") and not msg.get("is_observed"):
+        if msg["type"] in ("param", "plate", "sample") and msg["name"] not in self.hide:
             self.values[msg["name"]] = msg["value"]

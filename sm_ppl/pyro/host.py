@@ -57,7 +57,6 @@ class Pyro(Host):
     def intercept(
         self, call: Callable[[], Any], hide: Collection[str], held: Mapping[str, Array]
     ) -> dict[str, Array]:
-        # The scored sites' parameters are checked by the loss, with a better message.
         with _Interceptor(hide, held) as interceptor:
             self.backend.evaluate(call)
         return interceptor.values
@@ -65,8 +64,11 @@ class Pyro(Host):
     def normal(self, shape: tuple[int, ...]) -> Array:
         return torch.randn(shape)
 
-    def bijection(self, constraint: Any) -> Any:
-        return torch.distributions.biject_to(constraint)
+    def transform(self, site: Site) -> Any:
+        # As in Pyro itself: a param needs no Jacobian, so more constraints are open to it.
+        return (torch.distributions.transform_to if site.kind == "param" else torch.distributions.biject_to)(
+            site.constraint
+        )
 
     def stored_params(self) -> Mapping[str, Array]:
         return {name: value.detach() for name, value in pyro.get_param_store().items()}
@@ -187,5 +189,5 @@ class _Interceptor(Messenger):
         msg["stop"] = msg["stop"] or msg["name"] in self.held or msg["name"] in self.hide
 
     def _postprocess_message(self, msg: Any) -> None:
-        if msg["type"] in ("param", "sample") and not msg["is_observed"]:
+        if msg["type"] in ("param", "sample") and msg["name"] not in self.hide:
             self.values[msg["name"]] = msg["value"]

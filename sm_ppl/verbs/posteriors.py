@@ -1,6 +1,7 @@
 """Calibrated posteriors."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -152,7 +153,7 @@ class Posteriors(Verb):
         calibration: str | float = "auto",
         model_kwargs: Mapping[str, Any] | None = None,
         engine: str = "auto",
-        seed: int | None = 0,
+        seed: int = 0,
         progress: bool | None = None,
     ) -> Callable[..., None]:
         """Make an ordinary model for the host's own ``NUTS``, ``SVI`` and so on.
@@ -171,6 +172,7 @@ class Posteriors(Verb):
             The model, with a factor named ``score_matching`` in place of the scored sites. That factor is no
             likelihood: tell ArviZ's converters ``log_likelihood=False``.
         """
+        options = {name: value for name, value in locals().items() if name not in ("self", "model", "args")}
         require_calibration(calibration)
         host = self._engine(engine)
         with host.isolated(), progress_bar(progress, "calibration") as bar:
@@ -178,7 +180,9 @@ class Posteriors(Verb):
             structure = find_structure(program, sites, data, support)
             loss = Loss(program, structure, objective, clusters, generator(seed))
             remedy = "Call score_matched again with the new ones."
-            return Calibrated(program, structure, calibrate(loss, calibration, bar.update), remedy)
+            matched = Calibrated(program, structure, calibrate(loss, calibration, bar.update), remedy)
+        matched.rebuild = partial(self.score_matched, model, *args, **options)
+        return matched
 
 
 def _with_latents(program: Program) -> Program:

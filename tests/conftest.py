@@ -1,0 +1,33 @@
+import os
+from importlib.util import find_spec
+
+# Workers share the cores, and the arrays are small.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("MPLBACKEND", "Agg")
+
+import numpy as np
+import pytest
+from helpers import Library
+
+HOSTS = [
+    pytest.param(name, marks=pytest.mark.skipif(not find_spec(name), reason=f"needs {name}"))
+    for name in ("pyro", "numpyro")
+]
+
+
+@pytest.fixture(params=HOSTS)
+def lib(request):
+    """Each host, in its default single precision."""
+    return Library(request.param)
+
+
+@pytest.fixture
+def one(request):
+    """One host, for shared code whose other tests cover both. The choice varies between tests."""
+    names = [name for name in ("pyro", "numpyro") if find_spec(name)]
+    return Library(names[sum(request.node.name.encode()) % len(names)])
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
