@@ -89,6 +89,14 @@ class Backend(ABC):
         """Map over the first axis of every argument."""
 
     @abstractmethod
+    def logsumexp(self, x: Array) -> Array:
+        """Over the last axis."""
+
+    @abstractmethod
+    def lgamma(self, x: Array) -> Array:
+        """The log of the gamma function."""
+
+    @abstractmethod
     def stop_gradient(self, x: Array) -> Array:
         """`x`, as a constant."""
 

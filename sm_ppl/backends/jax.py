@@ -86,6 +86,12 @@ class Jax(Backend):
     def vmap(self, function: Function) -> Function:
         return jax.vmap(function)
 
+    def logsumexp(self, x: Array) -> Array:
+        return jax.nn.logsumexp(x, -1)
+
+    def lgamma(self, x: Array) -> Array:
+        return jax.lax.lgamma(x)
+
     def stop_gradient(self, x: Array) -> Array:
         return jax.lax.stop_gradient(x)
 

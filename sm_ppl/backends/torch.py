@@ -104,6 +104,12 @@ class Torch(Backend):
 
         return mapped
 
+    def logsumexp(self, x: Array) -> Array:
+        return torch.logsumexp(x, -1)
+
+    def lgamma(self, x: Array) -> Array:
+        return torch.lgamma(x)
+
     def stop_gradient(self, x: Array) -> Array:
         return x.detach()
 

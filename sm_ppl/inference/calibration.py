@@ -65,16 +65,23 @@ class Adjusted(Calibration):
                 f"The rows' gradients do not vary in every direction, so {loss.terms[0].block.label.lower()} has no "
                 "sandwich. Use more rows for each parameter, or set calibration= to a number."
             )
-        features = loss.gram(sandwich.anchor)[1]
-        self.anchor, self.features = backend.array(sandwich.anchor), backend.array(features)
+        self.linear = loss.anchored(sandwich.anchor)
+        self.anchor = backend.array(sandwich.anchor)
         self.root, self.centre = backend.array(root), backend.array(sandwich.centre)
         self.whiten = backend.array(covariance.inverse_root)
         self.temperature = float(len(sandwich.centre) / np.trace(sandwich.covariance))
-        natural = backend.on_numpy(backend.compile(self._project))(features)
+        self.features, natural = backend.compile(
+            lambda: (f := self._features_at(self.anchor), self._project(f))
+        )()
+        features, natural = backend.numpy(self.features), backend.numpy(natural)
         fitted = natural + sandwich.centre
         # Only a model that can scale its score reaches the flat density, and it is proper on a bounded set.
         beside = features @ features - natural @ natural
-        scales = fitted @ fitted > beside / 3 and all(term.block.support.unbounded for term in loss.terms)
+        scales = (
+            loss.quadratic
+            and fitted @ fitted > beside / 3
+            and all(term.block.support.unbounded for term in loss.terms)
+        )
         self.amplitude = backend.array(fitted / (fitted @ fitted)) if scales else None
         self.sharpness = (
             float((fitted @ fitted) ** 2 / (fitted @ sandwich.covariance @ fitted)) if scales else 0.0
@@ -82,7 +89,7 @@ class Adjusted(Calibration):
 
     def energy(self, run: Run) -> Array:
         xp = self.loss.backend.xp
-        change = self.loss.features(run) - self.features
+        change = self.linear(run) - self.features
         natural = self._project(change)
         error = natural - self.centre
         standardized = error @ self.whiten
@@ -98,8 +105,11 @@ class Adjusted(Calibration):
         homogeneous = self.sharpness * (a - 1 - xp.log(a)) + across / a
         return energy + min(1.0, _FEW_ROWS / self.sharpness) * (homogeneous - energy)
 
+    def _features_at(self, point: Array) -> Array:
+        return self.linear(self.loss.program.at(point))
+
     def _project(self, change: Array) -> Array:
-        return self.loss.backend.vjp(self.loss.features_at, self.anchor)[1](change) @ self.root
+        return self.loss.backend.vjp(self._features_at, self.anchor)[1](change) @ self.root
 
 
 def require_calibration(calibration: Any) -> None:

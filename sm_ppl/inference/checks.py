@@ -2,9 +2,11 @@
 
 import numpy as np
 
+from sm_ppl.backends import Array, Function
 from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.inference.terms import Term
 from sm_ppl.models.blocks import Block
+from sm_ppl.models.linear import InValues
 from sm_ppl.models.program import Run
 
 
@@ -14,25 +16,40 @@ def require_variation(block: Block, x: np.ndarray) -> None:
             f"{block.label} has too few rows: one. Put independent rows on the first axis, inside a plate, and "
             "keep that axis out of to_event and event_shape."
         )
-    constant = np.flatnonzero(np.ptp(x, axis=0) == 0)
+    constant = np.flatnonzero((np.ptp(x, axis=0) == 0) & ~block.support.discrete(block.width))
     if len(constant):
         raise ScoreMatchingError(
             f"{block.label} is constant in column {constant[0]}, so it has no density there. Drop the column."
         )
 
 
-def require_independent_rows(term: Term, run: Run) -> None:
-    """The gradient of the total is each row's score only if no row's density reads another row."""
-    backend, x = term.backend, term.backend.numpy(term.x)
-    score = backend.on_numpy(backend.compile(term.density(term.block.log_density(run)).score))
+def check_density(term: Term, run: Run) -> Function:
+    """Check a term's density, and return its raw features as a function of flat values and data."""
+    backend, view = term.backend, InValues(run, term.block)
+
+    def raw(values: Array, x: Array) -> Array:
+        return term.objective.features(term.density(view.log_density(values)), x, term.noise)
+
+    features, values = backend.on_numpy(backend.compile(raw)), backend.numpy(view.natural(run))
     with run.program.explaining(term.block.label):
-        before = score(x)
-    rng = np.random.default_rng(0)
+        before = features(values, backend.numpy(term.x))
+    _require_independent_rows(term, lambda x: features(values, x), before)
+    return features
+
+
+def _require_independent_rows(term: Term, features: Function, before: np.ndarray) -> None:
+    """The gradient of the total is each row's score only if no row's density reads another row."""
+    x, rng = term.backend.numpy(term.x), np.random.default_rng(0)
+    size = np.median(np.abs(np.nan_to_num(before)), axis=0)
     for _ in range(3):
         fixed = rng.random(len(x)) < 0.5
-        after = score(np.where(fixed[:, None], x, rng.permutation(x)))
+        after = features(np.where(fixed[:, None], x, rng.permutation(x)))
         if not np.allclose(
-            after[fixed], before[fixed], rtol=1e-7, atol=1e-9 / backend.numpy(term.scale), equal_nan=True
+            after[fixed],
+            before[fixed],
+            rtol=1e-7,
+            atol=1e-9 * (size + term.objective.discrete),
+            equal_nan=True,
         ):
             raise ScoreMatchingError(
                 f"{term.block.label} has rows that are not independent: the density of one reads the others, as "

@@ -13,7 +13,7 @@ from sm_ppl.inference.loss import Loss
 from sm_ppl.inference.minimum import find_minimum
 from sm_ppl.inference.posterior import Posterior
 from sm_ppl.inference.sandwich import find_sandwich
-from sm_ppl.models.program import Program
+from sm_ppl.models.linear import InValues
 
 
 class Estimate(NamedTuple):
@@ -44,7 +44,7 @@ def estimate(loss: Loss, calibration: Any, tick: Callable[[], Any]) -> Estimate:
             np.linalg.inv(calibration * root.T @ loss.hessian(minimum.point) @ root),
             f"{calibration:g}",
         )
-    return _constrain(program, minimum.point, root @ inner @ root.T, sandwich.spectrum, method)
+    return _constrain(loss, minimum.point, root @ inner @ root.T, sandwich.spectrum, method)
 
 
 def _posterior_mode(loss: Loss, calibration: Any, tick: Callable[[], Any]) -> Estimate:
@@ -58,36 +58,27 @@ def _posterior_mode(loss: Loss, calibration: Any, tick: Callable[[], Any]) -> Es
             "or in the neck of a hierarchy. Use sample_posterior."
         )
     covariance = spectrum.inverse_root @ spectrum.inverse_root.T
-    return _constrain(loss.program, mode.point, covariance, spectrum, posterior.calibration.method)
+    return _constrain(loss, mode.point, covariance, spectrum, posterior.calibration.method)
 
 
 def _constrain(
-    program: Program, point: np.ndarray, covariance: np.ndarray, spectrum: Spectrum, method: str
+    loss: Loss, point: np.ndarray, covariance: np.ndarray, spectrum: Spectrum, method: str
 ) -> Estimate:
     """The delta method. An entry that moves along a direction of zero curvature has an infinite error."""
-    backend, xp = program.backend, program.backend.xp
-    shapes = {name: tuple(value.shape) for name, value in program.probe(0).values.items()}
-
-    def flat(point: Array) -> Array:
-        return xp.concat([xp.reshape(value, (-1,)) for value in program.at(point).values.values()])
+    program, backend = loss.program, loss.backend
+    view = InValues(program.probe(0), loss.terms[0].block)
 
     def linearized(point: Array) -> tuple[Function, Array]:
-        return backend.linearize(flat, point)[::-1]
+        return backend.linearize(lambda p: view.natural(program.at(p)), point)[::-1]
 
     jacobian, values = Columns(backend, linearized, len(point))(point)
     variance = np.maximum(((covariance @ jacobian) * jacobian).sum(0), 0)
     errors = np.where(spectrum.unseen(jacobian.T), np.inf, np.sqrt(variance))
 
-    def by_site(vector: np.ndarray) -> dict[str, np.ndarray]:
-        pieces = np.split(vector, np.cumsum([int(np.prod(shape)) for shape in shapes.values()])[:-1])
-        return {
-            name: piece.reshape(shape) for (name, shape), piece in zip(shapes.items(), pieces, strict=True)
-        }
-
-    stderr = by_site(errors)
+    stderr = view.split(errors)
     if unseen := [name for name, error in stderr.items() if np.isinf(error).any()]:
         warn(
             f"The score does not identify {listed(unseen)}: an offset, or entries that only matter in "
             "combination. Their standard errors are infinite, and their estimates arbitrary."
         )
-    return Estimate(point, by_site(values), stderr, method)
+    return Estimate(point, view.split(values), stderr, method)

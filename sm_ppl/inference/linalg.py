@@ -38,6 +38,17 @@ class Columns:
         return np.concatenate([rows for rows, _ in results])[:count], results[0][1]
 
 
+def gram_columns(backend: Backend, features: Function, cost: int, keep: bool = True) -> Columns:
+    """F' F, where F is the Jacobian of ``features(point, *rest)``, and with `keep` the features too."""
+
+    def linearized(point: Array, *rest: Array) -> tuple[Function, Array]:
+        values, pull = backend.vjp(lambda p: features(p, *rest), point)
+        push = backend.vjp(pull, values)[1]
+        return lambda direction: pull(push(direction)), values if keep else point
+
+    return Columns(backend, linearized, cost)
+
+
 def hessian(backend: Backend, function: Function, cost: int) -> Function:
     """The Hessian of a scalar function, as a function of NumPy points."""
     columns = Columns(backend, lambda point: backend.vjp(backend.grad(function), point)[::-1], cost)

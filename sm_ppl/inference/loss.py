@@ -8,28 +8,18 @@ import pandas as pd
 
 from sm_ppl.backends import Array, Function
 from sm_ppl.errors import ScoreMatchingError, listed
-from sm_ppl.inference.checks import require_independent_rows, require_variation
-from sm_ppl.inference.linalg import Columns, hessian, symmetric
-from sm_ppl.inference.terms import FamilyTerm, Term
+from sm_ppl.inference.checks import check_density, require_variation
+from sm_ppl.inference.linalg import Columns, gram_columns, hessian, symmetric
+from sm_ppl.inference.reduction import reduce_term
+from sm_ppl.inference.terms import Term
 from sm_ppl.models.blocks import Block
 from sm_ppl.models.program import Program, Run
 from sm_ppl.models.structure import Structure
 from sm_ppl.models.validation import require_finite_loss, require_valid_rows
-from sm_ppl.objectives import Exact, Objective
-from sm_ppl.objectives.weights import column_scales
+from sm_ppl.objectives import Objective, choose_objective
 
 MAX_PARAMETERS = 2000
 MAX_GRADIENTS = 500_000_000
-
-
-def choose_objective(objective: Objective | None, block: Block) -> Objective:
-    if objective is None:
-        return Exact()
-    if not isinstance(objective, Objective):
-        raise ScoreMatchingError(
-            f"objective={objective!r} is not valid: pass an instance, such as sm.Exact()."
-        )
-    return objective
 
 
 def require_all_rows(run: Run) -> None:
@@ -40,16 +30,16 @@ def require_all_rows(run: Run) -> None:
             )
 
 
-def checked_term(run: Run, block: Block, objective: Objective | None, rng: np.random.Generator) -> Term:
-    """The term of a block whose data and density have passed the checks."""
+def make_term(run: Run, block: Block, objective: Objective | None, rng: np.random.Generator) -> Term:
+    """The term of a block whose data is valid."""
     backend, objective = run.program.backend, choose_objective(objective, block)
     require_valid_rows(run, block)
     x, count = map(backend.numpy, block.rows(run))
     require_variation(block, x[count > 0])
-    noise = rng.standard_normal(objective.noise_shape(*x.shape))
-    term = Term(run, block, objective, backend.array(column_scales(x[count > 0])), backend.array(noise))
-    require_independent_rows(term, run)
-    return term
+    scales = block.support.scales(backend, x[count > 0], objective.robust)
+    return Term(
+        run, block, objective, scales, backend.array(rng.standard_normal(objective.noise_shape(*x.shape)))
+    )
 
 
 class Loss:
@@ -78,9 +68,11 @@ class Loss:
                 f"calibration take at most {MAX_PARAMETERS:,} parameters, and {MAX_GRADIENTS:,} rows times "
                 "parameters. Train it with SVI and ScoreMatchingLoss."
             )
-        self.terms = [
-            self._reduced(checked_term(run, block, objective, rng), run) for block in structure.blocks
-        ]
+        self.terms = []
+        for block in structure.blocks:
+            term = make_term(run, block, objective, rng)
+            self.terms.append(reduce_term(term, run, check_density(term, run)))
+        self.quadratic = all(term.objective.quadratic for term in self.terms)
         self._last_gram: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
         self.cost = sum(term.cost for term in self.terms)
         both = self.backend.value_and_grad(lambda point: self.total(program.at(point)))
@@ -96,16 +88,23 @@ class Loss:
     def total(self, run: Run) -> Array:
         return sum(term.total(run) for term in self.terms)
 
-    def features(self, run: Run) -> Array:
-        return self.backend.xp.concat([term.features(run) for term in self.terms])
+    def features_at(self, point: Array, heed: Array = 1.0) -> Array:
+        run = self.program.at(point)
+        return self.backend.xp.concat([term.features(run, heed) for term in self.terms])
 
-    def features_at(self, point: Array) -> Array:
-        return self.features(self.program.at(point))
+    def anchored(self, point: np.ndarray) -> Function:
+        """The features of a run, as a linear function of its log density."""
+        parts = [term.anchored(point) for term in self.terms]
+        return lambda run: self.backend.xp.concat([features(run) for features in parts])
+
+    def flat_gram(self, point: np.ndarray) -> np.ndarray:
+        """`gram`, with the objective's curvature taken at a flat density."""
+        return symmetric(self._gram(point, np.zeros(()))[0])
 
     def gram(self, point: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The Gauss-Newton matrix F' F, where F is the Jacobian of the features, and the features."""
         if self._last_gram is None or not np.array_equal(self._last_gram[0], point):
-            matrix, features = self._gram(point)
+            matrix, features = self._gram(point, np.ones(()))
             self._last_gram = point, symmetric(matrix), features
         return self._last_gram[1:]
 
@@ -128,20 +127,9 @@ class Loss:
             term.require_finite(run)
             require_finite_loss(run, term.block, ~np.isfinite(term.row_gradients(point, 0 * point)).all(1))
 
-    def _reduced(self, term: Term, run: Run) -> Term:
-        if FamilyTerm.applies(self.program, term.block, run):
-            reduced = FamilyTerm(run, term.block, term.objective, term.scale, term.noise)
-            return reduced if reduced.finite else term
-        return term
-
     @cached_property
     def _gram(self) -> Columns:
-        def linearized(point: Array) -> tuple[Function, Array]:
-            features, pull = self.backend.vjp(self.features_at, point)
-            push = self.backend.vjp(pull, features)[1]
-            return lambda direction: pull(push(direction)), features
-
-        return Columns(self.backend, linearized, self.cost)
+        return gram_columns(self.backend, self.features_at, self.cost)
 
 
 def _units(run: Run, blocks: tuple[Block, ...], clusters: Any) -> list[np.ndarray]:

@@ -119,17 +119,17 @@ class Direct(Matched):
     def __init__(self, program: Program, structure: Structure, terms: list[Term], weight: float) -> None:
         super().__init__(program, structure)
         self.weight = weight
-        self._settings = [(term.block, term.objective, program.backend.numpy(term.scale)) for term in terms]
+        self._settings = [(term.block, term.objective, term.scales) for term in terms]
 
     def energy(self, arguments: Arguments, values: Mapping[str, Array]) -> Array:
         host, backend = self.program.host, self.program.backend
         program, total = Program(host, self.program.model, arguments), 0.0
         with host.unvalidated():
             run = program.run(values)
-            for block, objective, scale in self._settings:
+            for block, objective, scales in self._settings:
                 x = block.rows(run).x
                 noise = backend.array(host.normal(objective.noise_shape(*x.shape)), x)
-                term = Term(run, block, objective, backend.array(scale, x), noise)
+                term = Term(run, block, objective, scales, noise)
                 if not (backend.is_traced(x) or backend.is_traced(term.count)):
                     require_valid_rows(run, block)
                 losses = term.losses(run)

@@ -10,15 +10,16 @@ from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.inference.linalg import Spectrum
 from sm_ppl.inference.loss import Loss
 from sm_ppl.inference.optimize import Minimum, minimize
+from sm_ppl.inference.reduction import LinearTerm
 
 
 def find_minimum(loss: Loss, tick: Callable[[], Any]) -> Minimum:
     """Minimize from the model's start and, unless the loss proves quadratic, from other starts too."""
-    program = loss.program
+    program, rows = loss.program, sum(map(len, loss.units))
 
     def curvature(point: np.ndarray, full: bool) -> tuple[np.ndarray, float]:
         gram, features = loss.gram(point)
-        size = max(features @ features, 1e-300)
+        size = max(features @ features, 1e-300) + (not loss.quadratic) * rows
         if full and np.isfinite(gram).all():
             # The Hessian, where the features see anything and it is positive.
             root, hessian = Spectrum.of(gram).inverse_root, loss.hessian(point)
@@ -110,7 +111,7 @@ def _is_spike(loss: Loss, point: np.ndarray) -> bool:
     """Whether a few of many rows account for all that the loss gains, as when a scale has collapsed on them."""
     run = loss.program.at(loss.backend.array(point))
     for term in loss.terms:
-        if term.cost >= len(term.x) >= 50:
+        if not isinstance(term, LinearTerm) and term.objective.quadratic and len(term.x) >= 50:
             gain = np.maximum(-loss.backend.numpy(term.count) * term.row_losses(run), 0)
             if gain.sum() ** 2 < 4 * (gain @ gain):
                 return True

@@ -13,6 +13,7 @@ from sm_ppl.inference.loss import Loss
 from sm_ppl.inference.optimize import Minimum, minimize
 from sm_ppl.models.validation import require_finite_arguments
 from sm_ppl.samplers.run import Draws, Plan, run_chains
+from sm_ppl.supports import Real
 
 
 class Posterior:
@@ -69,7 +70,9 @@ class Posterior:
                 return -xp.reshape(self.potential(points[0, 0]), (1, 1))
             return -backend.vmap(self.potential)(points[:, 0])[:, None]
 
-        return run_chains(self.program.host, log_density, np.array(start)[:, None], plan, rng, root[None])
+        return run_chains(
+            self.program.host, Real(), log_density, np.array(start)[:, None], plan, rng, root[None]
+        )
 
     def _laplace(self, tick: Callable[[], Any]) -> tuple[np.ndarray, np.ndarray]:
         """A centre and a symmetric root of the covariance there, for starting and preconditioning chains."""

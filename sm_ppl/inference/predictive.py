@@ -13,6 +13,7 @@ from sm_ppl.models.program import Program, Run
 from sm_ppl.models.structure import Structure
 from sm_ppl.samplers.chains import Chains
 from sm_ppl.samplers.run import progress_bar, require_room
+from sm_ppl.samplers.space import Space
 
 Values = dict[str, np.ndarray]
 
@@ -43,6 +44,9 @@ def predict(
             known[site.name] = _directly(program, site.name, known, rng)
         elif blocks[site.name].parts[0].name not in known:
             known |= _by_chains(program, blocks[site.name], known, rng, progress)
+    for block in set(blocks.values()):
+        joined = block.join(np, known)
+        known |= block.export(joined, joined.shape[:-1])
     return {name: values for name, values in known.items() if name not in draws}
 
 
@@ -80,32 +84,34 @@ def _by_chains(
     def place(index: np.ndarray, start: np.ndarray) -> None:
         chains.place(start, {name: backend.array(values[index]) for name, values in known.items()})
 
-    chains = Chains(backend, log_density, rng, _BLOCK)
+    space = Space(backend, block.support, block.width)
+    chains, data = Chains(space, space.lift(log_density), rng, _BLOCK), space.position(data)
     pieces = -(-count * data.size // _CHUNK)
     size = max(-(-count // pieces), 4)
     pilot = min(_PILOT_CHAINS, size)
     found = []
     with progress_bar(progress, "predictive", count) as bar:
         place(rng.integers(count, size=pilot), np.broadcast_to(data, (pilot, *data.shape)))
-        settled = chains.warm_up(_PILOT_STEPS, lambda _: None)["position"][-_BLOCK * 8 :]
+        settled = chains.warm_up(_PILOT_STEPS, lambda _: None)["position"][-_BLOCK * 8 * chains.sweep :]
         settled = settled.reshape(-1, *data.shape)
         for first in range(0, count, size):
             start = np.take_along_axis(settled, rng.integers(len(settled), size=(size, len(data), 1)), 0)
             place(np.arange(first, first + size) % count, start)
             found.append(_until_mixed(chains, block))
             bar.update(min(size, count - first))
-    return block.split(np.concatenate(found)[:count], (count, *block.row_shape(run)))
+    return block.split(space.rows(np.concatenate(found)[:count]), (count, *block.row_shape(run)))
 
 
 def _until_mixed(chains: Chains, block: Block) -> np.ndarray:
     """Step until the chains have moved, have forgotten their starts, and have stopped drifting."""
-    start, level = (chains.backend.numpy(part) for part in chains.state[:2])
-    moved, noise = np.zeros(level.shape, bool), 3 / np.sqrt(level.size)
+    start, level = chains.position, chains.backend.numpy(chains.state.log_density)
+    moved, noise = np.full(level.shape, not chains.space.free), 3 / np.sqrt(level.size)
     for _ in range(MAX_STEPS // _BLOCK):
-        record = chains.advance()
+        for _ in range(-(-chains.sweep // 3)):
+            record = chains.advance()
+            moved |= record.get("accepted", moved[None]).any(0)
         position, previous, level = record["position"][-1], level, record["lp"][-1]
-        moved |= record["accepted"].any(0)
-        drift = np.mean(np.sign(level - previous))
+        drift = np.mean(np.sign(level - previous) * (np.abs(level - previous) > 1e-9))
         if (
             moved.mean() > 0.998
             and abs(drift) < 0.01 + noise

@@ -7,7 +7,8 @@ import numpy as np
 
 from sm_ppl.errors import ScoreMatchingError, require_count
 from sm_ppl.inference.calibration import Adjusted, calibrate, require_calibration
-from sm_ppl.inference.loss import Loss, checked_term, choose_objective, require_all_rows
+from sm_ppl.inference.checks import check_density
+from sm_ppl.inference.loss import Loss, make_term, require_all_rows
 from sm_ppl.inference.matched import Calibrated, Direct, Matched
 from sm_ppl.inference.minimum import find_minimum
 from sm_ppl.inference.sandwich import find_sandwich
@@ -16,7 +17,8 @@ from sm_ppl.models.arguments import Arguments
 from sm_ppl.models.host import Host
 from sm_ppl.models.program import Program
 from sm_ppl.models.structure import Names, Structure, find_structure
-from sm_ppl.objectives import Objective
+from sm_ppl.objectives import Objective, choose_objective
+from sm_ppl.supports import Scales
 
 _REMEDY = "Pass all the data as full_args=(...) to ScoreMatchingLoss."
 
@@ -110,8 +112,9 @@ class ScoreMatchingLossBase:
                 loss, find_sandwich(loss, find_minimum(loss, lambda: None), "temperature")
             ).temperature
         run = program.probe(0)
-        terms = [checked_term(run, block, self.objective, rng) for block in structure.blocks]
+        terms = [make_term(run, block, self.objective, rng) for block in structure.blocks]
         for term in terms:
+            check_density(term, run)
             term.require_finite(run)
         return Direct(program, structure, terms, 1.0 if isinstance(weight, str) else float(weight))
 
@@ -127,7 +130,7 @@ class ScoreMatchingLossBase:
 
     def _prepare_blind(self, model: Any, given: Arguments) -> Matched:
         """With traced arguments only the model's structure can be read, from stand-ins for them."""
-        backend, rng = self.host.backend, np.random.default_rng(0)
+        rng = np.random.default_rng(0)
         with suppress(ScoreMatchingError):
             stand_ins = {
                 name: rng.uniform(0.1, 0.9, array.shape)
@@ -143,10 +146,11 @@ class ScoreMatchingLossBase:
                 if program.flags("latent").any() or not isinstance(self.calibration, str)
                 else 1.0
             )
-            if not isinstance(weight, str) and not any(objective.uses_scale for objective in objectives):
-                run, one = program.probe(0), backend.array(1.0)
+            if not isinstance(weight, str) and not any(objective.uses_scales for objective in objectives):
+                run = program.probe(0)
                 terms = [
-                    Term(run, *each, one, None) for each in zip(structure.blocks, objectives, strict=True)
+                    Term(run, *each, Scales(*np.ones((3, each[0].width))), None)
+                    for each in zip(structure.blocks, objectives, strict=True)
                 ]
                 return Direct(program, structure, terms, float(weight))
         raise ScoreMatchingError(

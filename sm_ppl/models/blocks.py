@@ -53,6 +53,10 @@ class Block:
         return f"Site {listed([part.name for part in self.parts])}"
 
     @property
+    def width(self) -> int:
+        return sum(prod(part.event_shape) for part in self.parts)
+
+    @property
     def terms(self) -> list[str]:
         """The sites whose log densities add up to the block's."""
         return [*(part.name for part in self.parts if part.is_site), *self.factors]
@@ -83,6 +87,13 @@ class Block:
         ends = np.cumsum([prod(part.event_shape) for part in self.parts]).tolist()
         pieces = [x[..., a:b] for a, b in zip([0, *ends], ends, strict=False)] if len(ends) > 1 else [x]
         return {p.name: v.reshape((*batch, *p.event_shape)) for p, v in zip(self.parts, pieces, strict=True)}
+
+    def export(self, x: np.ndarray, batch: tuple[int, ...]) -> dict[str, np.ndarray]:
+        """`split`, with the parts that are discrete as integers."""
+        discrete = self.split(self.support.discrete(self.width), ())
+        return {
+            name: v.astype(int) if discrete[name].all() else v for name, v in self.split(x, batch).items()
+        }
 
     def kept(self, run: Run) -> Array:
         """Which entries are not masked, as a matrix, or None if all count."""
@@ -144,7 +155,7 @@ class Block:
             for name in self.terms:
                 site = moved[name] if name in self.factors else sites[name]
                 if not site.flat:
-                    term = site.log_prob(xp, values.get(name), masked)
+                    term = site.log_prob(run.program.backend, values.get(name), masked)
                     term = term if name == lead.name else term * (site.scale / lead.scale)
                     total = total + (
                         xp.sum(term) if self.summed else xp.sum(term.reshape(len(x), -1), axis=-1)

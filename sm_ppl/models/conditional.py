@@ -47,14 +47,16 @@ class Conditional:
         return xp.reshape(xp.reshape(values, (-1,))[: len(flat)], x.shape[:-1])
 
     def _scores(self, run: Run) -> np.ndarray:
-        """The scores of a few points under each row's density, without the masked rows."""
+        """How each row's log density changes between a few points, without the masked rows."""
         backend, (x, count) = self.backend, self.block.rows(run)
-        score = backend.on_numpy(backend.compile(backend.grad(self.block.log_density(run, masked=False))))
-        points = self.points[np.linspace(0, len(self.points) - 1, 3).astype(int)]
-        points = self.block.support.near(points, np.random.default_rng(0))
-        return np.stack([score(np.broadcast_to(point, x.shape)) for point in points], 1)[
-            backend.numpy(count) > 0
-        ]
+        function = self.block.log_density(run, masked=False)
+        function = backend.on_numpy(
+            backend.compile(backend.grad(function) if self.block.summed else function)
+        )
+        points = self.points[np.linspace(0, len(self.points) - 1, 8).astype(int)]
+        points = self.block.support.near(backend, points, np.random.default_rng(0))
+        values = np.stack([function(np.broadcast_to(point, x.shape)) for point in points], 1)
+        return (values - values[:, :1] * (not self.block.summed))[backend.numpy(count) > 0]
 
     def _is_shared(self) -> bool:
         scores = self._scores(self.run)
@@ -79,4 +81,4 @@ class Conditional:
 
 
 def _agree(a: np.ndarray, b: np.ndarray) -> bool:
-    return np.allclose(a, b, rtol=1e-9, atol=1e-12 * np.nanmax(np.abs(b), initial=0), equal_nan=True)
+    return np.allclose(a, b, rtol=1e-8, atol=1e-9 * np.nanmax(np.abs(b), initial=0), equal_nan=True)

@@ -13,7 +13,6 @@ from sm_ppl.errors import ScoreMatchingError, listed
 from sm_ppl.models.arguments import Arguments, as_array
 from sm_ppl.models.host import Choose, Host
 from sm_ppl.models.site import Site
-from sm_ppl.supports import parse_support
 
 
 class Parameter(NamedTuple):
@@ -176,9 +175,9 @@ class Program:
             raise ScoreMatchingError(
                 f"the data of site '{site.name}' is not numeric. Convert or drop its text."
             )
-        value = self.backend.array(value)
-        # The hosts' densities are written for floats, even those of counts.
-        return value if "Categorical" in type(site.base).__name__ else self.backend.floating(value)
+        # Integers stay so where the model may index with them.
+        discrete = not site.unnormalized and site.distribution.support.is_discrete
+        return self.backend.array(value) if discrete else self.backend.floating(self.backend.array(value))
 
     def _transform(self, site: Site) -> Any:
         try:
@@ -280,8 +279,8 @@ def _is_real(site: Site) -> bool:
 
 
 def _typical(backend: Backend, site: Site) -> Array:
-    support, width = parse_support(site.declared_support, site.event_shape), prod(site.event_shape)
-    return backend.array(np.broadcast_to(support.typical(width).reshape(site.event_shape), site.shape))
+    point = site.support(backend, site.event_shape).typical(backend, prod(site.event_shape))
+    return backend.array(np.broadcast_to(point.reshape(site.event_shape), site.shape))
 
 
 def _central(backend: Backend, site: Site, transform: Any) -> Array:

@@ -4,10 +4,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import reduce
 from operator import and_
+from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple
 
-from sm_ppl.backends import Array
+import numpy as np
+
+from sm_ppl.backends import Array, Backend
 from sm_ppl.models.unnormalized import UnnormalizedBase, permitted
+from sm_ppl.supports import Box, Circular, Real, Support, parse_support
 
 Kind = Literal["param", "latent", "missing", "observed", "factor", "deterministic", "plate"]
 
@@ -97,15 +101,45 @@ class Site:
         ]
         return reduce(and_, masks) if masks else None
 
-    def log_prob(self, xp: Any, value: Array = None, masked: bool = True) -> Array:
+    def log_prob(self, backend: Backend, value: Array = None, masked: bool = True) -> Array:
         """The log density of `value`, or else of the site's own, without its scale."""
-        distribution = self.distribution if masked or self.mask is None else self.base
+        xp, distribution = backend.xp, self.distribution if masked or self.mask is None else self.base
+        value = self.value if value is None else value
+        # The hosts' densities are written for floats, even those of counts.
+        value = (
+            xp.astype(value, xp.int32)
+            if "Categorical" in type(self.base).__name__
+            else backend.floating(value)
+        )
         with permitted(self.unnormalized):
-            result = self.evaluate(distribution.log_prob, self.value if value is None else value)
+            result = self.evaluate(distribution.log_prob, value)
         return (
             xp.where(self.handler_mask, result, 0.0) if masked and self.handler_mask is not None else result
         )
 
-    @property
-    def declared_support(self) -> Any:
-        return self.base.declared_support if isinstance(self.base, UnnormalizedBase) else self.base.support
+    def support(self, backend: Backend, event_shape: tuple[int, ...]) -> Support:
+        return _support(backend, self.base, event_shape)
+
+
+def _support(backend: Backend, distribution: Any, event_shape: tuple[int, ...]) -> Support:
+    """The true support, where the hosts' own is wrong."""
+    name = type(distribution).__name__
+    if name in _WRAPPERS:
+        return _support(backend, distribution.base_dist, event_shape)
+    if isinstance(distribution, UnnormalizedBase):
+        return parse_support(backend, distribution.declared_support, event_shape)
+    if name in ("VonMises", "SineBivariateVonMises", "SineSkewed"):
+        return Circular()
+    declared = parse_support(backend, distribution.support, event_shape)
+    if name != "TransformedDistribution":
+        return declared
+    # It reports the range of its last transform, whatever comes before.
+    inner = _support(backend, distribution.base_dist, event_shape)
+    if not isinstance(inner, Real | Box) or any(each.domain.event_dim for each in distribution.transforms):
+        return declared
+    ends = [backend.array(getattr(inner, "lower", -np.inf)), backend.array(getattr(inner, "upper", np.inf))]
+    for transform in distribution.transforms:
+        ends = [transform(end) for end in ends]
+    lower, upper = np.sort(np.broadcast_arrays(*map(backend.numpy, ends)), axis=0)
+    bounds = SimpleNamespace(lower_bound=lower, upper_bound=upper, event_dim=0, is_discrete=False)
+    return declared if np.isnan(upper).any() else parse_support(backend, bounds, event_shape)

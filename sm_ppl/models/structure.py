@@ -13,7 +13,7 @@ from sm_ppl.models.blocks import Block, Part
 from sm_ppl.models.program import Program, Run, require_known
 from sm_ppl.models.site import Site
 from sm_ppl.models.validation import require_finite_sites
-from sm_ppl.supports import Support, parse_support
+from sm_ppl.supports import Product, Support, parse_support
 
 Names = str | Sequence[str] | None
 
@@ -34,7 +34,7 @@ class Structure:
         sites = [
             site for site in run.of_kind("latent", "observed", "factor") if site.name not in self.replaced
         ]
-        return sum(xp.sum(site.scale * site.log_prob(xp)) for site in sites)
+        return sum(xp.sum(site.scale * site.log_prob(run.program.backend)) for site in sites)
 
 
 def find_structure(
@@ -122,10 +122,12 @@ def _disturbed(run: Run, value: Array) -> Array:
 
 def _changed(run: Run, other: Run, *kinds: str) -> set[str]:
     """The sites whose log densities differ between two runs."""
-    xp, changed = run.program.backend.xp, set()
+    changed = set()
     for site in run.of_kind(*kinds):
         with run.program.explaining(f"Site '{site.name}'"):
-            if not _same(run, site.log_prob(xp), other.sites[site.name].log_prob(xp)):
+            if not _same(
+                run, site.log_prob(run.program.backend), other.sites[site.name].log_prob(run.program.backend)
+            ):
                 changed.add(site.name)
     return changed
 
@@ -212,7 +214,12 @@ def _block(run: Run, drafts: list[Part], factors: list[str], support: Any) -> Bl
     with run.program.explaining(label):
         supports = [_support(run, part, support) for part in parts]
     parts = tuple(part._replace(support=each) for part, each in zip(parts, supports, strict=True))
-    return Block(parts, tuple(factors), supports[0], summed=not all(batches))
+    return Block(
+        parts,
+        tuple(factors),
+        Product.of(supports, [prod(part.event_shape) for part in parts]),
+        summed=not all(batches),
+    )
 
 
 def _row_axes(site: Site, batch: tuple[int, ...]) -> tuple[int, ...]:
@@ -233,10 +240,20 @@ def _factor_shape(site: Site, data_shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _support(run: Run, part: Part, override: Any) -> Support:
+    backend = run.program.backend
     constraint = override.get(part.name) if isinstance(override, dict) else override
-    if part.is_site and constraint is None:
-        constraint = run.sites[part.name].declared_support
-    return parse_support(constraint, part.event_shape)
+    if constraint is not None or not part.is_site:
+        return parse_support(backend, constraint, part.event_shape)
+    support = run.sites[part.name].support(backend, part.event_shape)
+    if run.program.parameters:
+        x = backend.numpy(run.sites[part.name].value).reshape(-1, prod(part.event_shape))[:100]
+        other = run.program.probe(1).sites[part.name].support(backend, part.event_shape)
+        if support.outline(backend, x) != other.outline(backend, x):
+            raise ScoreMatchingError(
+                "the bounds of its support depend on parameters, which the score cannot see. Fix the bounds, or "
+                "give this site its ordinary likelihood."
+            )
+    return support
 
 
 def _normalizers(run: Run, blocks: tuple[Block, ...], replaced: set[str]) -> set[str]:
@@ -247,7 +264,7 @@ def _normalizers(run: Run, blocks: tuple[Block, ...], replaced: set[str]) -> set
         inside = {plate.name for plate in site.plates}
         if site.name in replaced or not plates or not plates <= inside:
             continue
-        values = run.program.backend.numpy(site.log_prob(run.program.backend.xp))
+        values = run.program.backend.numpy(site.log_prob(run.program.backend))
         if np.ptp(values) > 0 and site.name in _changed(run, run.program.probe(1), "factor"):
             raise ScoreMatchingError(
                 f"The factor '{site.name}' shares a plate with {blocks[0].label.lower()} but does not depend on "

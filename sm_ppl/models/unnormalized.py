@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 
-from sm_ppl.backends import Array, Function
+from sm_ppl.backends import Array, Backend, Function
 from sm_ppl.errors import ScoreMatchingError
 
 _PERMITTED = ContextVar("sm_ppl_permitted", default=False)
@@ -34,11 +34,13 @@ class UnnormalizedBase:
     log_density : callable
         Maps values of shape ``(*batch, *event_shape)`` to log densities of shape ``batch``. It may close
         over latent values and covariates.
-    support : constraint, optional
-        Where the data lies. The default is the real line.
+    support : constraint or list of constraints, optional
+        Where the data lies. The default is the real line. A list has a constraint for each column.
     event_shape : tuple of int, optional
         The shape of one row.
     """
+
+    backend: ClassVar[Backend]
 
     def __init__(self, log_density: Function, *, support: Any = None, event_shape: Any = ()) -> None:
         if not callable(log_density):
@@ -93,8 +95,8 @@ class ExponentialFamilyBase(UnnormalizedBase):
         The natural parameters: shape ``(k,)``, or ``(*batch, k)`` with covariates.
     log_base : callable, optional
         The log of the base measure, batched like ``log_prob``.
-    support : constraint, optional
-        Where the data lies. The default is the real line.
+    support : constraint or list of constraints, optional
+        Where the data lies. The default is the real line. A list has a constraint for each column.
     event_shape : tuple of int, optional
         The shape of one row.
     """
@@ -108,7 +110,8 @@ class ExponentialFamilyBase(UnnormalizedBase):
         support: Any = None,
         event_shape: Any = (),
     ) -> None:
-        self.statistics, self.natural, self.log_base = statistics, natural, log_base
+        self.statistics, self.log_base = statistics, log_base
+        self.natural = self.backend.floating(self.backend.array(natural))
         super().__init__(self._own_density, support=support, event_shape=event_shape)
 
     def _own_density(self, x: Array) -> Array:
@@ -117,10 +120,10 @@ class ExponentialFamilyBase(UnnormalizedBase):
     def log_density_at(self, x: Array, natural: Array) -> Array:
         """The unnormalized log density of `x` under other natural parameters."""
         statistics = self.statistics(x)
-        if statistics.shape[-1:] != tuple(getattr(natural, "shape", ()))[-1:]:
+        if statistics.shape[-1:] != natural.shape[-1:]:
             raise ScoreMatchingError(
-                f"statistics gave shape {tuple(statistics.shape)}, but natural has shape {np.shape(natural)}. "
+                f"statistics gave shape {tuple(statistics.shape)}, but natural has shape {tuple(natural.shape)}. "
                 "Both must be arrays with one entry for each statistic on their last axis."
             )
-        linear = (statistics * natural).sum(-1)
+        linear = statistics @ natural if natural.ndim == 1 else (statistics * natural).sum(-1)
         return linear if self.log_base is None else linear + self.log_base(x)

@@ -43,7 +43,7 @@ def require_valid_rows(run: Run, block: Block) -> None:
     if not count.any():
         raise ScoreMatchingError(f"{block.label} has no rows that are not masked.")
     require_finite(block.label, ~np.isfinite(x).all(-1).reshape(shape))
-    outside = ~block.support.contains(x) & (count > 0)
+    outside = ~block.support.contains(run.program.backend, x) & (count > 0)
     if outside.any():
         raise ScoreMatchingError(
             f"{block.label} has data outside its support, {block.support}, in {where(outside.reshape(shape))}: "

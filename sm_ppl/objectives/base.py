@@ -1,56 +1,100 @@
 """The contract of an objective."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
 
 from sm_ppl.backends import Array, Backend, Function
 from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.models.blocks import Block
+from sm_ppl.supports import Scales, Support
 
 
 @dataclass(frozen=True)
 class Density:
-    """What an objective sees of a model.
+    """What an objective sees of a model: some columns of a block, given the rest.
 
     Attributes
     ----------
     log_density : callable
         Maps a matrix of rows to their unnormalized log densities.
-    scale : array
-        A scale for each column.
+    embed : callable
+        Maps such a matrix to one with all of the block's columns, of which `columns` picks ours.
     """
 
     backend: Backend
     block: Block
+    support: Any
     log_density: Function
-    scale: Array
+    scales: Scales
+    embed: Function = lambda x: x
+    columns: Any = ...
+
+    def local_score(self, x: Array) -> Function:
+        """The score as a function of the local coordinates around `x`."""
+        return self.backend.grad(lambda u: self.log_density(self.support.chart(self.backend, x, u)))
 
     def score(self, x: Array) -> Array:
-        return self.backend.grad(self.log_density)(x)
+        return self.local_score(x)(self.backend.xp.zeros_like(x))
+
+    def restrict(self, x: Array, chosen: np.ndarray) -> tuple["Density", Array]:
+        """The density of the flagged columns with the others held at `x`, and those columns of `x`."""
+        ours, others = np.flatnonzero(chosen), np.flatnonzero(~chosen)
+
+        def embed(y: Array) -> Array:
+            return self.backend.xp.concat([y, x[:, others]], axis=-1)[:, np.argsort([*ours, *others])]
+
+        changes = {
+            "support": self.support.select(chosen),
+            "scales": self.scales.map(lambda values: values[ours]),
+        }
+        return replace(
+            self, log_density=lambda y: self.log_density(embed(y)), embed=embed, columns=ours, **changes
+        ), x[:, ours]
 
     def call(self, function: Function, x: Array, name: str) -> Array:
         """Apply a user's function of the data. It may give a value for each coordinate or for each row."""
-        xp, values = self.backend.xp, self.block.split(x, (len(x),))
+        xp, x = self.backend.xp, self.embed(x)
+        values = self.block.split(x, (len(x),))
         result = self.backend.evaluate(function, values if len(values) > 1 else next(iter(values.values())))
-        result = self.block.join(xp, result) if isinstance(result, dict) else self.backend.array(result)
+        result = self.block.join(xp, result) if isinstance(result, dict) else self.backend.array(result, x)
         if result.ndim and (
             len(result) != len(x) or result.reshape(len(x), -1).shape[1] not in (1, x.shape[1])
         ):
             raise ScoreMatchingError(
                 f"{name} gave shape {tuple(result.shape)}. Return an array shaped like the data."
             )
-        return xp.broadcast_to(
-            self.backend.floating(result.reshape(len(x) if result.ndim else 1, -1)), x.shape
-        )
+        result = self.backend.floating(result.reshape(len(x) if result.ndim else 1, -1))
+        return xp.broadcast_to(result, x.shape)[:, self.columns]
 
 
 class Objective(ABC):
-    """A loss for each row, as a pure function of a density, the data and standard normal noise."""
+    """A loss for each row, as a pure function of a density, the data and standard normal noise.
 
-    @property
-    def uses_scale(self) -> bool:
-        """Whether the loss depends on the columns' scales."""
-        return False
+    The loss is ``outer(features)`` plus terms that are linear in the log density.
+
+    Attributes
+    ----------
+    quadratic : bool
+        Whether `outer` is half the squared norm.
+    discrete : bool
+        Whether it is for discrete columns.
+    """
+
+    quadratic = True
+    discrete = False
+    uses_scales = False
+    robust = False
+    features_per_column = 1
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
+
+    def objection(self, support: Support) -> str | None:
+        """Why this objective is not valid on a support of its kind, and which to use, if it is not."""
+        return None
 
     def noise_shape(self, rows: int, width: int) -> tuple[int, ...]:
         """The shape of the noise, with rows on the first axis."""
@@ -62,4 +106,11 @@ class Objective(ABC):
 
     @abstractmethod
     def features(self, density: Density, x: Array, noise: Array) -> Array:
-        """For each row a vector f, linear in the log density, such that the loss is |f|^2 / 2 + linear terms."""
+        """For each row a vector that is linear in the log density."""
+
+    def outer(self, density: Density, x: Array, features: Array) -> Array:
+        return density.backend.xp.sum(features * features, axis=-1) / 2
+
+    def whiten(self, density: Density, x: Array, features: Array, at: Array) -> Array:
+        """Multiply `features` by a root of the expected curvature of `outer` at the features `at`."""
+        return features

@@ -7,6 +7,7 @@ import numpy as np
 from sm_ppl.backends import Array
 from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.objectives.base import Density, Objective
+from sm_ppl.supports import Support
 
 
 class Denoising(Objective):
@@ -21,6 +22,8 @@ class Denoising(Objective):
         The standard deviation of the noise, in the data's units.
     """
 
+    features_per_column = 2
+
     def __init__(self, sigma: Any) -> None:
         if np.ndim(sigma) or not 0 < float(sigma) < np.inf:
             raise ScoreMatchingError(
@@ -30,6 +33,13 @@ class Denoising(Objective):
 
     def __repr__(self) -> str:
         return f"Denoising({self.sigma:g})"
+
+    def objection(self, support: Support) -> str | None:
+        return (
+            None
+            if getattr(support, "takes_noise", False)
+            else "noise would leave the support. Use Exact or Sliced"
+        )
 
     def noise_shape(self, rows: int, width: int) -> tuple[int, ...]:
         return (rows, width)

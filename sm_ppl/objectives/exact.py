@@ -12,10 +12,11 @@ class Exact(Weighted):
 
     Parameters
     ----------
-    weight : "auto", None or callable, optional
-        ``"auto"`` makes the fit independent of the columns' units. None is the unweighted objective of
-        Hyvarinen (2005). A callable is h itself: it maps a batch of rows to non-negative values, shaped like
-        the rows or one for each row.
+    weight : "auto", "robust", None or callable, optional
+        ``"auto"`` makes the fit independent of the columns' units, and vanishes on the support's edge.
+        ``"robust"`` also falls away from the bulk of the data, which bounds an outlier's influence. None is
+        the unweighted objective of Hyvarinen (2005), for supports with no edge. A callable is h itself: it
+        maps a batch of rows to non-negative values, shaped like the rows or one for each row.
     """
 
     def __init__(self, weight: Weight = "auto") -> None:

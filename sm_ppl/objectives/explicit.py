@@ -28,8 +28,9 @@ class Explicit(Objective):
         return density.score(x)
 
     def loss(self, density: Density, x: Array, noise: Array) -> Array:
-        xp = density.backend.xp
-        return (
-            xp.sum(xp.square(density.score(x) - density.call(self.target_score, x, "target_score")), axis=-1)
-            / 2
+        backend, target = density.backend, density.call(self.target_score, x, "target_score")
+        # On a curved support, only the part of the target that lies along it can be matched.
+        along = backend.vjp(lambda u: density.support.chart(backend, x, u), backend.xp.zeros_like(x))[1](
+            target
         )
+        return self.outer(density, x, density.score(x) - along)

@@ -15,7 +15,7 @@ class Sliced(Weighted):
     ----------
     num_projections : int, optional
         Projections for each row. Each costs one backward pass.
-    weight : "auto", None or callable, optional
+    weight : "auto", "robust", None or callable, optional
         As for `Exact`.
     noise : {"rademacher", "gaussian"}, optional
         The law of the projections. Rademacher has the smaller variance.

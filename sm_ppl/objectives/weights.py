@@ -1,54 +1,86 @@
 """Weights h of the generalized score matching objective."""
 
+from abc import abstractmethod
 from typing import Literal, TypeAlias
 
 import numpy as np
+from scipy import stats
 
 from sm_ppl.backends import Array, Function
 from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.objectives.base import Density, Objective
+from sm_ppl.supports import Support
 
-Weight: TypeAlias = Literal["auto"] | Function | None
-
-
-def column_scales(x: np.ndarray) -> np.ndarray:
-    """The mean distance from the median, in units that give a Gaussian its standard deviation."""
-    return np.sqrt(np.pi / 2) * np.abs(x - np.median(x, axis=0)).mean(0)
+Weight: TypeAlias = Literal["auto", "robust"] | Function | None
 
 
 class Weighted(Objective):
     """The loss ``sum_j h_j (d_j s_j + s_j^2 / 2) + (d_j h_j) s_j``, up to how the trace is found."""
 
     def __init__(self, weight: Weight) -> None:
-        if not (weight is None or callable(weight) or (isinstance(weight, str) and weight == "auto")):
+        self.weight, self.uses_scales = weight, isinstance(weight, str)
+        self.robust = self.uses_scales and weight == "robust"
+        if not (weight in ("auto", "robust") if self.uses_scales else weight is None or callable(weight)):
             raise ScoreMatchingError(
-                f"weight={weight!r} is not valid: pass 'auto', None or a function of the data."
+                f"weight={weight!r} is not valid: pass 'auto', 'robust', None or a function."
             )
-        self.weight = weight
 
-    @property
-    def uses_scale(self) -> bool:
-        return isinstance(self.weight, str)
+    def objection(self, support: Support) -> str | None:
+        if self.weight is None and getattr(support, "has_edge", False):
+            return "it needs a weight that vanishes on the edge. Use Exact(weight='auto')"
+        return None
 
+    @abstractmethod
     def trace(self, density: Density, pull: Function, h: Array, noise: Array) -> Array:
         """``sum_j h_j d_j s_j``, where `pull` multiplies by the score's Jacobian."""
-        raise NotImplementedError
 
     def weights(self, density: Density, x: Array) -> Array:
-        xp = density.backend.xp
         if callable(self.weight):
             return density.call(self.weight, x, "weight")
-        return xp.ones_like(x) if self.weight is None else density.block.support.weight(xp, x, density.scale)
+        if self.weight is None:
+            return density.backend.xp.ones_like(x)
+        h = density.support.weight(density.backend, x, density.scales)
+        return h * _trust(density, x)[:, None] if self.robust else h
 
     def features(self, density: Density, x: Array, noise: Array) -> Array:
-        return density.backend.xp.sqrt(self.weights(density, x)) * density.score(x)
+        h = self.weights(density, x)
+        return density.backend.xp.sqrt(h) * density.score(self._off_the_edge(density, x, h))
 
     def loss(self, density: Density, x: Array, noise: Array) -> Array:
-        backend, xp = density.backend, density.backend.xp
-        score, pull = backend.vjp(density.score, x)
-        h, pull_weight = backend.vjp(lambda y: self.weights(density, y), x)
-        slope = diagonal(density, pull_weight, x) if callable(self.weight) else 0.0
+        backend, xp, h = density.backend, density.backend.xp, self.weights(density, x)
+        slope = xp.where(h > 0, self._slope(density, x) + h * density.support.drift(backend, x), 0.0)
+        score, pull = backend.vjp(density.local_score(self._off_the_edge(density, x, h)), xp.zeros_like(x))
         return self.trace(density, pull, h, noise) + xp.sum((h * score / 2 + slope) * score, axis=-1)
+
+    def _slope(self, density: Density, x: Array) -> Array:
+        backend, support, zero = density.backend, density.support, density.backend.xp.zeros_like(x)
+        if callable(self.weight):
+            pull = backend.vjp(lambda u: self.weights(density, support.chart(backend, x, u)), zero)[1]
+            return diagonal(density, pull, x)
+        if self.weight is None:
+            return zero
+        slope = support.weight_slope(backend, x, density.scales)
+        if not self.robust:
+            return slope
+        trust, trust_slope = backend.value_and_grad(lambda y: _trust(density, y))(x)
+        return slope * trust[:, None] + support.weight(backend, x, density.scales) * trust_slope
+
+    def _off_the_edge(self, density: Density, x: Array, h: Array) -> Array:
+        """Move what has no weight to where the score is finite, since zero times NaN is not zero."""
+        if not (callable(self.weight) or self.robust or density.support.has_edge):
+            return x
+        xp = density.backend.xp
+        counts = xp.any(h > 0, axis=-1, keepdims=True)
+        best = xp.reshape(xp.argmax(xp.sum(h, axis=-1)), (1,))
+        x, h = (xp.where(counts, values, xp.take(values, best, axis=0)) for values in (x, h))
+        inner = xp.take_along_axis(x, xp.argmax(h, axis=0)[None], axis=0)
+        return xp.where(h > 0, x, x + float(xp.finfo(x.dtype).eps) ** 0.7 * (inner - x))
+
+
+def _trust(density: Density, x: Array) -> Array:
+    """Near one over the bulk of the data, then falling as the eighth power of the distance."""
+    distance = density.backend.xp.sum(density.support.remoteness(density.backend, x, density.scales), axis=-1)
+    return 1 / (1 + (distance / float(stats.chi2.ppf(0.99, x.shape[-1]))) ** 4)
 
 
 def diagonal(density: Density, pull: Function, like: Array) -> Array:

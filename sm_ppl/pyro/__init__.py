@@ -6,12 +6,37 @@ from sm_ppl.errors import ScoreMatchingError, ScoreMatchingWarning, require_extr
 require_extra("pyro", "pyro", "nutpie")
 
 from sm_ppl.models.score_model import ScoreModel
-from sm_ppl.objectives import Denoising, Exact, Explicit, Sliced
-from sm_ppl.pyro.distributions import ExponentialFamily, Unnormalized
+from sm_ppl.objectives import (
+    Denoising,
+    DiscreteFisher,
+    Exact,
+    Explicit,
+    PseudoLikelihood,
+    RatioMatching,
+    Sliced,
+)
+from sm_ppl.pyro.distributions import (
+    Bingham,
+    ConwayMaxwellPoisson,
+    ExponentialFamily,
+    FisherBingham,
+    Ising,
+    PairwisePower,
+    PolynomialInteraction,
+    Potts,
+    TorusGraph,
+    TruncatedMultivariateNormal,
+    Unnormalized,
+    VonMisesFisher,
+)
 from sm_ppl.pyro.host import HOST
 from sm_ppl.pyro.svi import ScoreMatchingLoss
 from sm_ppl.results.fit import Fit
+from sm_ppl.supports import Circular, Region
 from sm_ppl.verbs import Verbs
+
+circular = Circular()
+region = Region
 
 _verbs = Verbs(HOST)
 fit = _verbs.fit
@@ -24,20 +49,35 @@ sample_predictive = _verbs.sample_predictive
 score_matched = _verbs.score_matched
 
 __all__ = [
+    "Bingham",
+    "ConwayMaxwellPoisson",
     "Denoising",
+    "DiscreteFisher",
     "Exact",
     "Explicit",
     "ExponentialFamily",
+    "FisherBingham",
     "Fit",
+    "Ising",
+    "PairwisePower",
+    "PolynomialInteraction",
+    "Potts",
+    "PseudoLikelihood",
+    "RatioMatching",
     "ScoreMatchingError",
     "ScoreMatchingLoss",
     "ScoreMatchingWarning",
     "ScoreModel",
     "Sliced",
+    "TorusGraph",
+    "TruncatedMultivariateNormal",
     "Unnormalized",
+    "VonMisesFisher",
+    "circular",
     "fit",
     "from_model",
     "from_potential",
+    "region",
     "sample",
     "sample_guide",
     "sample_posterior",

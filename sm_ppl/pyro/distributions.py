@@ -5,11 +5,14 @@ from typing import Any, ClassVar
 import torch
 from pyro.distributions import TorchDistribution, constraints
 
+from sm_ppl import families
+from sm_ppl.backends.torch import Torch
 from sm_ppl.models.unnormalized import ExponentialFamilyBase, UnnormalizedBase
 
 
 class Unnormalized(UnnormalizedBase, TorchDistribution):
     __doc__ = UnnormalizedBase.__doc__
+    backend = Torch()
     arg_constraints: ClassVar[dict[str, Any]] = {}
 
     def _initialize(self, event_shape: tuple[int, ...]) -> None:
@@ -27,3 +30,21 @@ class Unnormalized(UnnormalizedBase, TorchDistribution):
 
 class ExponentialFamily(ExponentialFamilyBase, Unnormalized):
     __doc__ = ExponentialFamilyBase.__doc__
+
+
+def _bind(family: type) -> Any:
+    return type(
+        family.__name__, (family, ExponentialFamily), {"__doc__": family.__doc__, "__module__": __name__}
+    )
+
+
+Bingham = _bind(families.Bingham)
+ConwayMaxwellPoisson = _bind(families.ConwayMaxwellPoisson)
+FisherBingham = _bind(families.FisherBingham)
+Ising = _bind(families.Ising)
+PairwisePower = _bind(families.PairwisePower)
+PolynomialInteraction = _bind(families.PolynomialInteraction)
+Potts = _bind(families.Potts)
+TorusGraph = _bind(families.TorusGraph)
+TruncatedMultivariateNormal = _bind(families.TruncatedMultivariateNormal)
+VonMisesFisher = _bind(families.VonMisesFisher)

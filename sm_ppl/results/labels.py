@@ -87,7 +87,7 @@ def _following(run: Run, argument: str, size: int) -> list[tuple[str, int]]:
         return value[np.ix_(*(order if length == size else np.arange(length) for length in value.shape))]
 
     def total(run: Run) -> np.ndarray:
-        terms = [backend.numpy(site.log_prob(backend.xp)) for site in run.of_kind("observed", "factor")]
+        terms = [backend.numpy(site.log_prob(backend)) for site in run.of_kind("observed", "factor")]
         return np.sum([np.nansum(term) for term in terms])
 
     before, arrays = total(run), {argument: program.arguments.arrays[argument][:, order]}

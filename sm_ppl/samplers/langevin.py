@@ -16,7 +16,7 @@ class State(NamedTuple):
 
 class Noise(NamedTuple):
     normal: Array
-    exponential: Array
+    uniform: Array
 
 
 class Tuning(NamedTuple):
@@ -45,16 +45,24 @@ def mala(xp: Any, evaluate: Function, state: State, noise: Noise, tuning: Tuning
     position = state.position + size * multiply(xp, tuning.root, momentum)
     log_density, score = evaluate(position)
     momentum = momentum + size / 2 * multiply(xp, tuning.root, score, True)
-    log_ratio = log_density - state.log_density + xp.sum(noise.normal**2 - momentum**2, axis=-1) / 2
-    log_ratio = xp.where(xp.isfinite(log_ratio), log_ratio, -1e300)
-    accepted = log_ratio > -noise.exponential
+    correction = xp.sum(noise.normal * noise.normal - momentum * momentum, axis=-1) / 2
+    return metropolis(xp, state, State(position, log_density, score, noise.normal), correction, noise.uniform)
+
+
+def metropolis(
+    xp: Any, state: State, proposal: State, correction: Array, uniform: Array
+) -> tuple[State, Info]:
+    """Accept or reject a proposal. `correction` is the log ratio of the proposal's densities, back over forth."""
+    log_ratio = proposal.log_density - state.log_density + correction
+    rate = xp.where(xp.isfinite(log_ratio), xp.exp(xp.where(log_ratio < 0, log_ratio, 0.0)), 0.0)
+    accepted = uniform < rate
     new = State(
-        xp.where(accepted[..., None], position, state.position),
-        xp.where(accepted, log_density, state.log_density),
-        xp.where(accepted[..., None], score, state.score),
-        noise.normal,
+        xp.where(accepted[..., None], proposal.position, state.position),
+        xp.where(accepted, proposal.log_density, state.log_density),
+        xp.where(accepted[..., None], proposal.score, state.score),
+        proposal.memory,
     )
-    return new, Info(xp.exp(xp.where(log_ratio < 0, log_ratio, 0.0)), accepted, xp.zeros_like(accepted))
+    return new, Info(rate, accepted, xp.zeros_like(accepted))
 
 
 def unadjusted(xp: Any, evaluate: Function, state: State, noise: Noise, tuning: Tuning) -> tuple[State, Info]:

@@ -9,8 +9,10 @@ from tqdm.auto import tqdm
 from sm_ppl.backends import Array, Function
 from sm_ppl.errors import ScoreMatchingError, require_count
 from sm_ppl.models.host import Host
-from sm_ppl.samplers.chains import Chains, Record, choose_thinning, concatenate
+from sm_ppl.samplers.chains import Chains, Record, concatenate
 from sm_ppl.samplers.langevin import multiply, unadjusted
+from sm_ppl.samplers.space import Space
+from sm_ppl.supports import Support
 
 MAX_OUTPUT = 250_000_000
 """The most numbers that one call returns: 2 GB."""
@@ -56,6 +58,7 @@ def require_room(size: int, remedy: str) -> None:
 
 def run_chains(
     host: Host,
+    support: Support,
     log_density: Function,
     start: np.ndarray,
     plan: Plan,
@@ -64,21 +67,22 @@ def run_chains(
 ) -> Draws:
     """Sample from `start`, of shape (chains, rows, width). `root` is a preconditioner, if one is known."""
     require_room(plan.num_samples * start.size, "Ask for fewer draws, or pass fewer rows.")
-    chains = Chains(
-        host.backend, lambda x, _: log_density(x), rng, block=int(np.clip(5e6 // start.size, 2, 25))
-    )
-    if plan.method != "nuts":
+    space = Space(host.backend, support, start.shape[-1])
+    lifted, start = space.lift(lambda x, _: log_density(x)), space.position(start)
+    chains = Chains(space, lifted, rng, block=int(np.clip(5e6 // start.size, 2, 25)))
+    if plan.method != "nuts" or root is None:
         chains.place(start)
+    if plan.method != "nuts":
         if root is not None:
             chains.precondition(root)
-        draws = _langevin(chains, plan)
-    elif root is None:
-        # The hosts' own adaptation is diagonal and assumes scales near one.
-        chains.place(start)
-        positions = chains.warm_up(_PILOT_STEPS, lambda _: None)["position"]
-        draws = _nuts(host, log_density, positions[-1], chains.root, plan, rng)
+        draws = _own_kernels(chains, plan)
     else:
-        draws = _nuts(host, log_density, start, root, plan, rng)
+        if root is None:
+            # The hosts' own adaptation is diagonal and assumes scales near one.
+            chains.warm_up(_PILOT_STEPS, lambda _: None)
+            start, root = chains.position, chains.root
+        draws = _nuts(host, lambda z: lifted(z, None, ()), start, root, plan, rng)
+    draws = draws._replace(positions=space.rows(draws.positions))
     if not np.isfinite(draws.positions).all() or not np.isfinite(draws.stats["lp"]).all():
         raise ScoreMatchingError(
             f"method='{plan.method}' gave draws that are not finite. Check that the density can be normalized; "
@@ -87,12 +91,12 @@ def run_chains(
     return draws
 
 
-def _langevin(chains: Chains, plan: Plan) -> Draws:
+def _own_kernels(chains: Chains, plan: Plan) -> Draws:
     records: list[Record] = []
     with progress_bar(plan.progress, plan.method, plan.num_warmup + plan.num_samples) as bar:
         # Steps that MALA would almost always accept keep the unadjusted bias small.
         chains.acceptance = 0.95 if plan.method == "langevin" else 0.6
-        thinning = choose_thinning(chains.warm_up(plan.num_warmup, bar.update))
+        thinning = chains.choose_thinning(chains.warm_up(plan.num_warmup, bar.update))
         if plan.method == "langevin":
             chains.kernel = unadjusted
 
@@ -102,9 +106,19 @@ def _langevin(chains: Chains, plan: Plan) -> Draws:
 
         chains.draw(plan.num_samples, thinning, keep)
     record = {name: values.swapaxes(0, 1) for name, values in concatenate(records).items()}
-    stats = {name: record[name].sum(-1) for name in ("lp", "energy")}
-    stats |= {name: record[name].mean(-1) for name in ("step_size", "acceptance_rate")}
-    stats |= {"diverging": record["diverging"].any(-1), "n_steps": np.full(stats["lp"].shape, thinning)}
+    summaries = {
+        "lp": np.sum,
+        "energy": np.sum,
+        "step_size": np.mean,
+        "acceptance_rate": np.mean,
+        "diverging": np.any,
+    }
+    stats = {name: summary(record[name], -1) for name, summary in summaries.items() if name in record}
+    stats = {
+        "diverging": np.zeros(stats["lp"].shape, bool),
+        **stats,
+        "n_steps": np.full(stats["lp"].shape, thinning),
+    }
     return Draws(record["position"], stats, chains.route)
 
 

@@ -1,30 +1,137 @@
-"""The contract of a support."""
+"""The contract of a support. Methods take rows flat, with the coordinates on the last axis."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from sm_ppl.backends import Array
+from sm_ppl.backends import Array, Backend, Function
+
+ROUNDING = 5e-3
+"""How far a norm or a sum may be from one, so that data printed to three decimals is accepted."""
+
+
+class Scales(NamedTuple):
+    """For each column: its centre, its spread, and a typical distance from the edge of a region."""
+
+    centre: Array
+    spread: Array
+    depth: Array
+
+    def map(self, function: Function) -> "Scales":
+        return Scales(*map(function, self))
 
 
 class Support(ABC):
-    """A set of rows. Every method takes rows flat, with the coordinates on the last axis."""
+    """A set of rows.
 
-    unbounded = True
+    Attributes
+    ----------
+    methods : tuple of str
+        The samplers that suit it, the default first.
+    unbounded : bool
+        Whether a flat density on it would be improper.
+    coordinatewise : bool
+        Whether it constrains each coordinate separately, so that any number of columns can share it.
+    jumps : bool
+        Whether it has a `jump`.
+    """
 
-    def typical(self, width: int) -> np.ndarray:
+    methods: tuple[str, ...] = ("nuts", "mala", "langevin")
+    unbounded = False
+    coordinatewise = False
+    jumps = False
+
+    @abstractmethod
+    def contains(self, backend: Backend, x: np.ndarray) -> np.ndarray:
+        """For each row, whether it lies in the set or on its edge."""
+
+    def shaped(self, event_shape: tuple[int, ...]) -> "Support":
+        """This support, for rows of the given shape."""
+        return self
+
+    def outline(self, backend: Backend, x: np.ndarray) -> object:
+        """Something that is equal for two supports that agree around the rows `x`."""
+        return self
+
+    def select(self, chosen: np.ndarray) -> "Support":
+        """The support of the flagged columns."""
+        return self
+
+    def discrete(self, width: int) -> np.ndarray:
+        """Which columns are discrete."""
+        return np.zeros(width, bool)
+
+    def scales(self, backend: Backend, x: np.ndarray, robust: bool) -> Scales:
+        """Each spread is in units that give a Gaussian its standard deviation."""
+        centre = np.median(x, axis=0)
+        mean, median = np.abs(x - centre).mean(0), np.median(np.abs(x - centre), axis=0)
+        spread = np.where(robust & (median > 0), 1.4826 * median, np.sqrt(np.pi / 2) * mean)
+        return Scales(centre, spread, spread)
+
+    def typical(self, backend: Backend, width: int) -> np.ndarray:
         """One point of the set."""
-        return np.zeros(width)
+        free = np.full(self.to_free(np.full((1, width), 0.5)).shape, 0.5)
+        return backend.numpy(self.from_free(backend, backend.array(free))[0])[0]
 
-    def near(self, x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    def near(self, backend: Backend, x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Other points of the set."""
-        return x + rng.uniform(0.1, 0.2, x.shape) * (1 + np.abs(x))
+        free = self.to_free(x)
+        moved = free + rng.uniform(0.05, 0.1, free.shape) * (1 + np.abs(free))
+        moved = backend.numpy(self.from_free(backend, backend.array(moved))[0])
+        return np.where(self.contains(backend, moved)[..., None], moved, x)
 
-    @abstractmethod
-    def contains(self, x: np.ndarray) -> np.ndarray:
-        """For each row, whether it lies in the set."""
+    def to_free(self, x: np.ndarray) -> np.ndarray:
+        """The coordinates that samplers move in. There may be more or fewer of them than columns."""
+        return x
 
-    @abstractmethod
-    def weight(self, xp: Any, x: Array, scale: Array) -> Array:
-        """The default weight h of each coordinate, given the columns' scales."""
+    def from_free(self, backend: Backend, z: Array) -> tuple[Array, Array]:
+        """The point, and what to add to its log density to get that of `z`."""
+        return z, 0.0
+
+    def jump(self, backend: Backend, z: Array, chosen: Array, uniform: Array) -> Array:
+        """A symmetric proposal of a distant point.
+
+        `chosen` is one at a random coordinate and zero elsewhere, and `uniform` has a value for each row.
+        """
+        return z
+
+
+class Continuous(Support):
+    """A set on which densities have a score. The defaults are those of a flat space.
+
+    Attributes
+    ----------
+    has_edge : bool
+        Whether the objective needs a weight that vanishes on an edge.
+    takes_noise : bool
+        Whether data stays in the set when Gaussian noise is added.
+    """
+
+    has_edge = False
+    takes_noise = False
+
+    def weight(self, backend: Backend, x: Array, scales: Scales) -> Array:
+        """The default weight h of each coordinate."""
+        return backend.xp.broadcast_to(scales.spread**2, x.shape)
+
+    def weight_slope(self, backend: Backend, x: Array, scales: Scales) -> Array:
+        """``d_j h_j``. This default holds where each h_j depends on its own coordinate alone."""
+        return backend.grad(lambda y: self.weight(backend, y, scales))(x)
+
+    def chart(self, backend: Backend, x: Array, u: Array) -> Array:
+        """The point at local coordinates `u` around `x`. Derivatives are taken in `u`, at zero."""
+        return x + u
+
+    def drift(self, backend: Backend, x: Array) -> Array:
+        """What the chart's volume adds to the slope of a weight, as a multiple of the weight."""
+        return 0.0
+
+    def remoteness(self, backend: Backend, x: Array, scales: Scales) -> Array:
+        """The squared distance of each coordinate from the data's centre, by which outliers are told."""
+        return ((x - scales.centre) / scales.spread) ** 2 * self.unbounded
+
+
+def taper(distance: Array, scale: Array) -> Array:
+    """Zero to second order on an edge, and one far from it. First order fails where the density is infinite."""
+    return (distance / (distance + scale)) ** 2

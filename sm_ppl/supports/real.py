@@ -1,20 +1,25 @@
 """The real line."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from sm_ppl.backends import Array
-from sm_ppl.supports.base import Support
+from sm_ppl.backends import Array, Backend
+from sm_ppl.supports.base import Continuous, Scales
 
 
 @dataclass(frozen=True)
-class Real(Support):
+class Real(Continuous):
     """Any finite value in every coordinate."""
 
-    def contains(self, x: np.ndarray) -> np.ndarray:
+    unbounded = True
+    coordinatewise = takes_noise = True
+
+    def __str__(self) -> str:
+        return "real"
+
+    def contains(self, backend: Backend, x: np.ndarray) -> np.ndarray:
         return np.isfinite(x).all(-1)
 
-    def weight(self, xp: Any, x: Array, scale: Array) -> Array:
-        return xp.broadcast_to(scale * scale, x.shape)
+    def weight_slope(self, backend: Backend, x: Array, scales: Scales) -> Array:
+        return backend.xp.zeros_like(x)

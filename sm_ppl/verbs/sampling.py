@@ -35,9 +35,10 @@ class Sampling(Verb):
         Parameters
         ----------
         score_model : ScoreModel
-        method : {"nuts", "mala", "langevin"}, optional
-            The default is NUTS for one density, and MALA for a batch of them. ``"langevin"`` is unadjusted,
-            and slightly biased. The Langevin methods thin their chains as far as the warm-up shows a need.
+        method : {"nuts", "mala", "langevin", "gibbs"}, optional
+            The default is the best one for the support, and MALA in place of NUTS for a batch of densities.
+            ``"langevin"`` is unadjusted, and slightly biased. ``"gibbs"`` is for discrete and mixed data. All but
+            NUTS thin their chains as far as the warm-up shows a need.
         num_samples, num_warmup, num_chains, engine, seed, progress
             As for `sample_posterior`.
 
@@ -57,17 +58,18 @@ class Sampling(Verb):
             )
         host, rng, target = self._engine(engine), generator(seed), score_model.conditional
         rows = prod(target.batch_shape)
-        method = method or ("nuts" if rows == 1 else "mala")
-        require_choice("method", method, ("nuts", "mala", "langevin"))
+        methods = target.block.support.methods
+        method = method or ("mala" if rows > 1 and methods[0] == "nuts" else methods[0])
+        require_choice("method", method, methods)
         plan = Plan(method, num_samples, num_warmup, num_chains, progress)
         index = (
             np.arange(rows) if target.batch_shape else rng.integers(len(target.points), size=(num_chains, 1))
         )
         start = np.broadcast_to(target.points[index], (num_chains, rows, target.points.shape[1]))
         with host.isolated():
-            draws = run_chains(host, target.log_density, start, plan, rng)
+            draws = run_chains(host, target.block.support, target.log_density, start, plan, rng)
             labels = find_labels(target.whole)
-        values = target.block.split(draws.positions, (num_chains, num_samples, *target.batch_shape))
+        values = target.block.export(draws.positions, (num_chains, num_samples, *target.batch_shape))
         labels.dims = {
             name: labels.dims[name][len(labels.dims[name]) - value.ndim + 2 :]
             for name, value in values.items()

@@ -1,0 +1,85 @@
+"""What the objectives for discrete data share: log-ratios of neighbouring states."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from math import prod
+
+import numpy as np
+
+from sm_ppl.backends import Array, Backend
+from sm_ppl.objectives.base import Density, Objective
+from sm_ppl.supports import Integers
+from sm_ppl.supports.product import pieces_of
+
+
+class Neighbourly(Objective):
+    """A sum over columns and over sets of neighbours. The features are log p(neighbour) - log p(x).
+
+    Subclasses get them, and which neighbours exist, with shape (rows, columns, sets, size).
+    """
+
+    quadratic = False
+    discrete = True
+
+    def neighbours(self, backend: Backend, support: Integers, x: Array) -> tuple[Array, Array]:
+        return support.neighbours(backend, x)
+
+    @abstractmethod
+    def penalty(self, backend: Backend, ratios: Array, exists: Array) -> Array:
+        """The terms of the loss."""
+
+    @abstractmethod
+    def curved(self, backend: Backend, ratios: Array, at: Array, exists: Array) -> Array:
+        """As `whiten`."""
+
+    def loss(self, density: Density, x: Array, noise: Array) -> Array:
+        return self.outer(density, x, self.features(density, x, noise))
+
+    def features(self, density: Density, x: Array, noise: Array) -> Array:
+        backend, xp, own, found = density.backend, density.backend.xp, density.log_density(x), []
+        for columns, values, _ in self._pieces(density, x):
+            flat = xp.reshape(values, (len(x), -1)).T
+            chosen = backend.array(
+                np.repeat(np.eye(x.shape[1], dtype=bool)[columns], prod(values.shape[2:]), 0)
+            )
+            moved = backend.vmap(lambda one, new: density.log_density(xp.where(one, new[:, None], x)))(
+                chosen, flat
+            )
+            found.append((moved - own).T)
+        return xp.concat(found, axis=-1)
+
+    def outer(self, density: Density, x: Array, features: Array) -> Array:
+        terms = [self.penalty(density.backend, *each) for each in self._split(density, x, features)]
+        return sum(density.backend.xp.sum(term.reshape(len(x), -1), axis=-1) for term in terms)
+
+    def whiten(self, density: Density, x: Array, features: Array, at: Array) -> Array:
+        terms = [self.curved(density.backend, *each) for each in self._split(density, x, features, at)]
+        return density.backend.xp.concat([term.reshape(len(x), -1) for term in terms], axis=-1)
+
+    def _pieces(self, density: Density, x: Array) -> Iterator[tuple[np.ndarray, Array, Array]]:
+        for support, columns in pieces_of(density.support, x.shape[1]):
+            found = self.neighbours(density.backend, support, x[:, np.array(columns)])
+            yield np.array(columns), *(density.backend.xp.permute_dims(each, (2, 3, 0, 1)) for each in found)
+
+    def _split(self, density: Density, x: Array, *arrays: Array) -> Iterator[tuple[Array, ...]]:
+        end = 0
+        for _, _, exists in self._pieces(density, x):
+            start, end = end, end + prod(exists.shape[1:])
+            yield *(array[:, start:end].reshape(exists.shape) for array in arrays), exists
+
+
+def with_own(backend: Backend, ratios: Array) -> Array:
+    """Put the observed state, whose log-ratio is zero, before its neighbours."""
+    return backend.xp.concat([backend.xp.zeros_like(ratios[..., :1]), ratios], axis=-1)
+
+
+def log_conditional(backend: Backend, ratios: Array, exists: Array) -> Array:
+    """The log probabilities of the observed state and its neighbours, given that it is one of them."""
+    logits = with_own(backend, backend.xp.where(exists, ratios, -1e4))
+    return logits - backend.logsumexp(logits)[..., None]
+
+
+def centred(backend: Backend, ratios: Array, at: Array, exists: Array) -> tuple[Array, Array]:
+    """The log probabilities at `at`, and their change along `ratios`."""
+    log_p, change = log_conditional(backend, at, exists), with_own(backend, ratios)
+    return log_p, change - backend.xp.sum(backend.xp.exp(log_p) * change, axis=-1, keepdims=True)

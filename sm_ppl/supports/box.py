@@ -1,0 +1,55 @@
+"""Half-lines and intervals."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from sm_ppl.backends import Array, Backend
+from sm_ppl.supports.base import Continuous, Scales, taper
+
+
+@dataclass(frozen=True)
+class Box(Continuous):
+    """Every coordinate between the same two bounds, one of which may be infinite."""
+
+    lower: float
+    upper: float = np.inf
+    coordinatewise = has_edge = True
+
+    def __str__(self) -> str:
+        return f"[{self.lower:g}, {self.upper:g}]"
+
+    @property
+    def unbounded(self) -> bool:  # type: ignore[override]
+        return bool(np.isinf(self.upper - self.lower))
+
+    def contains(self, backend: Backend, x: np.ndarray) -> np.ndarray:
+        # A bound and the data on it may have been rounded to single precision apart.
+        return ((x >= self.lower - 2e-7 * abs(self.lower)) & (x <= self.upper + 2e-7 * abs(self.upper))).all(
+            -1
+        )
+
+    def weight(self, backend: Backend, x: Array, scales: Scales) -> Array:
+        weight = scales.spread**2
+        for bound, distance in ((self.lower, x - self.lower), (self.upper, self.upper - x)):
+            if np.isfinite(bound):
+                weight = weight * taper(backend.xp.where(distance > 0, distance, 0.0), scales.spread)
+        return weight
+
+    def remoteness(self, backend: Backend, x: Array, scales: Scales) -> Array:
+        return ((x - scales.centre) / scales.spread) ** 2
+
+    def to_free(self, x: np.ndarray) -> np.ndarray:
+        gaps = [x - self.lower, self.upper - x]
+        least = 1e-9 * min(np.abs(gap).max() or 1.0 for gap in gaps)
+        below, above = (np.where(np.isinf(gap), 1.0, np.where(gap > 0, gap, least)) for gap in gaps)
+        return np.log(below / above)
+
+    def from_free(self, backend: Backend, z: Array) -> tuple[Array, Array]:
+        xp = backend.xp
+        if np.isinf(self.upper):
+            return self.lower + xp.exp(z), xp.sum(z, axis=-1)
+        if np.isinf(self.lower):
+            return self.upper - xp.exp(-z), -xp.sum(z, axis=-1)
+        log_share, width = -xp.logaddexp(xp.zeros_like(z), -z), self.upper - self.lower
+        return self.lower + width * xp.exp(log_share), xp.sum(2 * log_share - z + np.log(width), axis=-1)

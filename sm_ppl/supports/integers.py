@@ -1,0 +1,62 @@
+"""Booleans, categories, bounded integers and counts."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from sm_ppl.backends import Array, Backend
+from sm_ppl.supports.base import Support
+
+MAX_CATEGORIES = 32
+"""With more states than this, a coordinate is compared only with the next one up and down."""
+
+
+@dataclass(frozen=True)
+class Integers(Support):
+    """Whole numbers between two bounds, inclusive, which may be infinite."""
+
+    lower: float = 0
+    upper: float = np.inf
+    methods = ("gibbs",)
+    coordinatewise = True
+
+    def __str__(self) -> str:
+        return f"the integers in [{self.lower:g}, {self.upper:g}]"
+
+    @property
+    def states(self) -> float:
+        return self.upper - self.lower + 1
+
+    def contains(self, backend: Backend, x: np.ndarray) -> np.ndarray:
+        return ((x >= self.lower) & (x <= self.upper) & (x == np.round(x))).all(-1)
+
+    def discrete(self, width: int) -> np.ndarray:
+        return np.ones(width, bool)
+
+    def typical(self, backend: Backend, width: int) -> np.ndarray:
+        return np.full(width, float(np.clip(1, self.lower, self.upper)))
+
+    def near(self, backend: Backend, x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return np.clip(x + rng.integers(-2, 3, x.shape), self.lower, self.upper)
+
+    def neighbours(self, backend: Backend, x: Array) -> tuple[Array, Array]:
+        """The values that each coordinate is compared with, and whether each exists.
+
+        Both have shape ``(sets, size, *x.shape)``. With a coordinate's own value, each set is one block of a
+        partition of the states: all of them where they are few, and otherwise pairs of adjacent ones.
+        """
+        if self.states > MAX_CATEGORIES:
+            values, exists = self.adjacent(backend, x, cyclic=False)
+            return values[:, None], exists[:, None]
+        values = backend.xp.stack([self._wrap(x + shift) for shift in range(1, int(self.states))])[None]
+        return values, values >= self.lower
+
+    def adjacent(self, backend: Backend, x: Array, cyclic: bool) -> tuple[Array, Array]:
+        """The values one below and one above, and whether each exists."""
+        values = backend.xp.stack([x - 1, x + 1])
+        values = self._wrap(values) if cyclic and np.isfinite(self.states) else values
+        exists = (values >= self.lower) & (values <= self.upper)
+        return backend.xp.where(exists, values, x), exists
+
+    def _wrap(self, x: Array) -> Array:
+        return (x - self.lower) % self.states + self.lower

@@ -1,0 +1,69 @@
+"""A set that the user describes by a function."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from sm_ppl.backends import Array, Backend, Function
+from sm_ppl.errors import ScoreMatchingError
+from sm_ppl.supports.base import Continuous, Scales, taper
+
+
+@dataclass(frozen=True)
+class Region(Continuous):
+    """The support ``inside(x) > 0``.
+
+    Parameters
+    ----------
+    inside : callable
+        Maps a batch of rows to one value for each: positive inside, zero on the edge and negative outside.
+        It must be continuous, such as a distance, and not a boolean test.
+    """
+
+    inside: Function
+    event_shape: tuple[int, ...] = ()
+    methods = ("mala", "nuts")
+    has_edge = True
+
+    def __str__(self) -> str:
+        return "region"
+
+    def shaped(self, event_shape: tuple[int, ...]) -> "Region":
+        return replace(self, event_shape=event_shape)
+
+    def depth(self, backend: Backend, x: Array) -> Array:
+        depth = backend.evaluate(self.inside, x.reshape((-1, *self.event_shape)))
+        if tuple(depth.shape) != (np.prod(x.shape[:-1]),) or not backend.xp.isdtype(
+            depth.dtype, "real floating"
+        ):
+            raise ScoreMatchingError(
+                "region(inside) must give one real number for each row: zero on the edge, not a boolean."
+            )
+        return depth.reshape(x.shape[:-1])
+
+    def contains(self, backend: Backend, x: np.ndarray) -> np.ndarray:
+        return backend.numpy(self.depth(backend, backend.array(x))) >= 0
+
+    def outline(self, backend: Backend, x: np.ndarray) -> object:
+        return backend.numpy(self.depth(backend, backend.array(x))).tobytes()
+
+    def scales(self, backend: Backend, x: np.ndarray, robust: bool) -> Scales:
+        depth = backend.numpy(self.depth(backend, backend.array(x)))[:, None]
+        spread = super().scales(backend, depth, robust).spread
+        if not spread > 0:
+            raise ScoreMatchingError(
+                "region(inside) is the same for every row. It must fall to zero at the edge."
+            )
+        return super().scales(backend, x, robust)._replace(depth=np.full(x.shape[1], spread[0]))
+
+    def weight(self, backend: Backend, x: Array, scales: Scales) -> Array:
+        return scales.spread**2 * taper(self.depth(backend, x)[..., None], scales.depth)
+
+    def weight_slope(self, backend: Backend, x: Array, scales: Scales) -> Array:
+        return scales.spread**2 * backend.grad(lambda y: taper(self.depth(backend, y), scales.depth[0]))(x)
+
+    def remoteness(self, backend: Backend, x: Array, scales: Scales) -> Array:
+        return ((x - scales.centre) / scales.spread) ** 2
+
+    def from_free(self, backend: Backend, z: Array) -> tuple[Array, Array]:
+        return z, backend.xp.where(self.depth(backend, backend.stop_gradient(z)) > 0, 0.0, -np.inf)

@@ -1,0 +1,64 @@
+"""The unit sphere."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import gammaln
+
+from sm_ppl.backends import Array, Backend
+from sm_ppl.supports.base import ROUNDING, Continuous, Scales
+
+_HOLLOW = 8
+"""The power of the radius that keeps chains from the origin, where a direction changes fastest."""
+
+
+@dataclass(frozen=True)
+class Sphere(Continuous):
+    """Vectors of length one. Samplers move in the space around them, with a radius of known law."""
+
+    methods = ("mala", "nuts", "langevin")
+    jumps = True
+
+    def __str__(self) -> str:
+        return "the unit sphere"
+
+    def contains(self, backend: Backend, x: np.ndarray) -> np.ndarray:
+        return np.abs(np.linalg.norm(x, axis=-1) - 1) < ROUNDING
+
+    def scales(self, backend: Backend, x: np.ndarray, robust: bool) -> Scales:
+        # One spread for all columns, so that a rotation changes nothing.
+        spread = np.full(x.shape[1], np.sqrt(x.var(0).mean()))
+        return Scales(x.mean(0), spread, spread)
+
+    def weight_slope(self, backend: Backend, x: Array, scales: Scales) -> Array:
+        return backend.xp.zeros_like(x)
+
+    def chart(self, backend: Backend, x: Array, u: Array) -> Array:
+        return _direction(backend, _direction(backend, x) + u)
+
+    def drift(self, backend: Backend, x: Array) -> Array:
+        # It cancels from the loss unless a row's coordinates have different weights.
+        return (2 - x.shape[-1]) * _direction(backend, x)
+
+    def from_free(self, backend: Backend, z: Array) -> tuple[Array, Array]:
+        return _direction(backend, z), radial_log_density(
+            backend, backend.xp.sum(z * z, axis=-1), z.shape[-1]
+        )
+
+    def jump(self, backend: Backend, z: Array, chosen: Array, uniform: Array) -> Array:
+        # Axial data, such as a Bingham density's, has its modes in opposite pairs.
+        return backend.xp.where(uniform[..., None] < 0.5, -z, z)
+
+
+def _direction(backend: Backend, x: Array) -> Array:
+    return x * backend.xp.sum(x * x, axis=-1, keepdims=True) ** -0.5
+
+
+def radial_log_density(backend: Backend, square: Array, width: int) -> Array:
+    """A density of the squared radius's root that peaks near one and integrates to one along each ray."""
+    half = (width + _HOLLOW) / 2
+    return (
+        _HOLLOW / 2 * backend.xp.log(square)
+        - half * square
+        + float(np.log(2) + half * np.log(half) - gammaln(half))
+    )

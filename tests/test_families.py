@@ -1,0 +1,131 @@
+import itertools
+
+import numpy as np
+import pytest
+from helpers import assert_close, assert_mean, assert_recovers, grid_draws, numpy
+from scipy import special, stats
+
+pytestmark = pytest.mark.filterwarnings("ignore:The chains may not have converged")
+
+K = np.array([[2.0, 0.5, 0.1], [0.5, 1.5, -0.3], [0.1, -0.3, 1.0]])
+J = K - np.diag(np.diag(K))
+A, B = K - 1.5 * np.eye(3), np.array([0.5, -0.2, 1.0])
+
+
+def form(x, matrix):
+    return ((x @ matrix) * x).sum(-1)
+
+
+def cases(sm, rng):
+    """Each is a constructor, its true parameters, the log density by hand, and points that cover the support."""
+    sphere = stats.uniform_direction(3).rvs(400_000, random_state=rng)
+    torus, box = rng.uniform(-np.pi, np.pi, (400_000, 2)), rng.uniform(0, 5, (2_000_000, 3))
+    binary, ternary = (np.array(list(itertools.product(range(k), repeat=3)), float) for k in (2, 3))
+    marginal, field = np.array([[1.0, 1.0], [0.0, -2.0]]), np.array([[0.5, -0.5], [0, 1], [0.2, 0.2]])
+
+    def marginals(x):
+        return np.cos(x) @ marginal[:, 0] + np.sin(x) @ marginal[:, 1]
+
+    return {
+        "VonMisesFisher": (sm.VonMisesFisher, [B], lambda x: x @ B, sphere),
+        "Bingham": (sm.Bingham, [sm.Bingham.pack(K)], lambda x: form(x, A), sphere),
+        "FisherBingham": (sm.FisherBingham, [B, sm.Bingham.pack(A)], lambda x: x @ B + form(x, A), sphere),
+        "TorusGraph": (
+            sm.TorusGraph,
+            [marginal, [[1.0, 0, 0, -0.5]]],
+            lambda x: marginals(x) + np.cos(x[:, 0] - x[:, 1]) - 0.5 * np.sin(x.sum(1)),
+            torus,
+        ),
+        "sine": (
+            sm.TorusGraph.sine,
+            [marginal, [1.5]],
+            lambda x: marginals(x) + 1.5 * np.sin(x - [np.pi / 4, -np.pi / 2]).prod(1),
+            torus,
+        ),
+        "PairwisePower": (
+            lambda linear, k: sm.PairwisePower(linear, k, 0.5, 0),
+            [B + 1, sm.PairwisePower.pack(3 * K)],
+            lambda x: np.log(x) @ (B + 1) - form(np.sqrt(x), 3 * K),
+            box,
+        ),
+        "TruncatedMultivariateNormal": (
+            lambda loc, k: sm.TruncatedMultivariateNormal(loc, sm.PairwisePower.unpack(k)),
+            [B, sm.PairwisePower.pack(K)],
+            lambda x: -form(x - B, K) / 2 + form(B, K) / 2,
+            box,
+        ),
+        "PolynomialInteraction": (
+            sm.PolynomialInteraction,
+            [B + 0.5, [1.0, -1.0], sm.PolynomialInteraction.pack(-K[:2, :2])],
+            lambda x: np.log(x) @ (B + 0.5) + x[:, 0] - x[:, 1] - form(x[:, :2], K[:2, :2]),
+            rng.dirichlet(np.ones(3), 400_000),
+        ),
+        "ConwayMaxwellPoisson": (
+            sm.ConwayMaxwellPoisson,
+            [0.8, 0.5],
+            lambda x: 0.8 * x - 0.5 * special.gammaln(x + 1),
+            np.arange(80.0),
+        ),
+        "Ising": (sm.Ising, [B, sm.Ising.pack(J)], lambda x: x @ B + form(x, J) / 2, binary),
+        "Potts": (
+            sm.Potts,
+            [field, sm.Potts.pack(J)],
+            lambda x: np.c_[np.zeros(3), field][np.arange(3), x.astype(int)].sum(1)
+            + ((x[:, None] == x[:, :, None]) * J).sum((1, 2)) / 2,
+            ternary,
+        ),
+    }
+
+
+NAMES = "VonMisesFisher Bingham FisherBingham TorusGraph sine PairwisePower TruncatedMultivariateNormal"
+NAMES += " PolynomialInteraction ConwayMaxwellPoisson Ising Potts"
+
+
+@pytest.mark.parametrize("name", NAMES.split())
+def test_each_family_has_its_density_and_is_identified(lib, rng, name):
+    family, truth, log_density, points = cases(lib.sm, rng)[name]
+    x = grid_draws(rng, points, log_density(points), 3000)
+    assert_close(family(*truth).log_density(lib.array(x[:20])), log_density(x[:20]), 1e-4, 1e-4)
+
+    def model(x):
+        lib.observe(family(*(lib.param(f"p{i}", 0.8 * numpy(value)) for i, value in enumerate(truth))), x)
+
+    fit = lib.sm.fit(model, x)
+    for i, value in enumerate(truth):
+        assert_recovers(fit, numpy(value), 2.0, f"p{i}")
+
+
+def test_packing(one):
+    assert_close(one.sm.Bingham.unpack(one.sm.Bingham.pack(K)), A, atol=1e-6)
+    assert_close(one.sm.Ising.unpack(one.sm.Ising.pack(np.stack([K, 2 * K]))), [J, 2 * J])
+
+
+def test_covariates_and_priors(lib, rng):
+    def model(dose, x):
+        beta, dispersion = lib.normal("beta", 10, 2), lib.sample("dispersion", lib.dist.HalfNormal(5.0))
+        lib.observe(lib.sm.ConwayMaxwellPoisson(beta[0] + beta[1] * dose, dispersion), x)
+
+    dose = rng.normal(size=2000)
+    fit = lib.sm.fit(model, dose, rng.poisson(np.exp(1 + 0.5 * dose)))
+    assert_recovers(fit, [1, 0.5], 0.1, "beta")
+    assert_recovers(fit, 1, 0.1, "dispersion")
+
+
+@pytest.mark.parametrize("size, concentration", [(3, 0.1), (3, 1e4), (60, 1e4)])
+def test_extreme_concentrations(one, rng, size, concentration):
+    def model(x):
+        one.observe(one.sm.VonMisesFisher(one.param("t", np.zeros(size))), x)
+
+    mean = np.eye(size)[0]
+    x = stats.vonmises_fisher(mean, concentration).rvs(2000, random_state=rng)
+    assert_recovers(one.sm.fit(model, x), concentration * mean, max(0.05, concentration / 30))
+    values = one.sm.sample(one.sm.from_model(model, x, params={"t": concentration * mean}), seed=0)["posterior"]["x"]
+    assert_close(np.linalg.norm(values, axis=-1), 1)
+    assert_mean(values[..., 0], special.ive(size / 2, concentration) / special.ive(size / 2 - 1, concentration))
+
+
+def test_both_ends_of_a_concentrated_axis_are_drawn(one):
+    model = one.sm.from_model(lambda x: one.observe(one.sm.Bingham([1e4, 0]), x), np.eye(2)[[0, 0]])
+    x = one.sm.sample(model, seed=0)["posterior"]["x"].to_numpy()
+    assert_mean(x[..., 0] > 0, 0.5)
+    assert_mean(x[..., 1] ** 2 * 4e4, 1)
