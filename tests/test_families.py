@@ -87,8 +87,10 @@ def test_each_family_has_its_density_and_is_identified(lib, rng, name):
     x = grid_draws(rng, points, log_density(points), 3000)
     assert_close(family(*truth).log_density(lib.array(x[:20])), log_density(x[:20]), 1e-4, 1e-4)
 
+    starts = [0.8 * numpy(value) for value in truth]
+
     def model(x):
-        lib.observe(family(*(lib.param(f"p{i}", 0.8 * numpy(value)) for i, value in enumerate(truth))), x)
+        lib.observe(family(*(lib.param(f"p{i}", start) for i, start in enumerate(starts))), x)
 
     fit = lib.sm.fit(model, x)
     for i, value in enumerate(truth):

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sm_ppl.backends import Array, Backend, Function
+from sm_ppl.backends.jax_cache import Shared
 
 
 class Jax(Backend):
@@ -96,7 +97,7 @@ class Jax(Backend):
         return jax.lax.stop_gradient(x)
 
     def compile(self, function: Function) -> Function:
-        return function if self.eager else jax.jit(function)
+        return function if self.eager else Shared(function)
 
     def scan(self, step: Function) -> Function:
         def loop(state: Any, items: Any, fixed: Any) -> Any:
