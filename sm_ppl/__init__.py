@@ -3,6 +3,6 @@
 Import ``sm_ppl.pyro`` or ``sm_ppl.numpyro``. Both export the same names.
 """
 
-from sm_ppl.errors import ScoreMatchingError, ScoreMatchingWarning
+from sm_ppl.errors import Interrupted, ScoreMatchingError, ScoreMatchingWarning
 
-__all__ = ["ScoreMatchingError", "ScoreMatchingWarning"]
+__all__ = ["Interrupted", "ScoreMatchingError", "ScoreMatchingWarning"]

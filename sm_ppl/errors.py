@@ -1,16 +1,59 @@
 """How the library refuses and warns."""
 
 import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from numbers import Integral
+from typing import Any
 
 
 class ScoreMatchingError(ValueError):
     """A call was refused. The message names the site, the cause and the remedy."""
 
 
+class Uncalibrated(ScoreMatchingError):
+    """The loss cannot say how far off its minimum is, though a posterior may still be had another way.
+
+    Attributes
+    ----------
+    start : ndarray or None
+        Unconstrained values that suit the data.
+    temperature : float or None
+        A multiple of the loss that suits the parameters whose estimates are finite.
+    """
+
+    def __init__(self, message: str, start: Any = None, temperature: float | None = None) -> None:
+        super().__init__(message)
+        self.start, self.temperature = start, temperature
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C stopped a verb. In an interactive session this exception is ``sys.last_value``.
+
+    Attributes
+    ----------
+    partial : object
+        The work so far: from `fit` a dict to pass as ``init=``, or a `Fit` if it was training a network, and
+        from a sampler ArviZ data. It is None if there was nothing yet.
+    """
+
+    def __init__(self, partial: Any = None) -> None:
+        super().__init__("The work so far is in this exception's `partial` attribute.")
+        self.partial = partial
+
+
 class ScoreMatchingWarning(UserWarning):
     """A result is right but weak."""
+
+
+@contextmanager
+def recovering(gather: Callable[[Any], Any]) -> Iterator[None]:
+    """Turn Ctrl-C into `Interrupted`. `gather` makes the work so far from what inner code has recovered."""
+    try:
+        yield
+    except KeyboardInterrupt as stop:
+        raise Interrupted(gather(getattr(stop, "partial", None))) from None
 
 
 def warn(message: str) -> None:

@@ -30,7 +30,12 @@ def cases(lib, rng):
     return {
         "gamma": (lambda y: [xp.log(y), -y], [-0.4, 2], c.positive, lambda n: rng.gamma(0.6, 0.5, n)),
         "below": (lambda y: [y], [3], c.less_than(2.0), lambda n: 2 - rng.exponential(1 / 3, n)),
-        "beta": (lambda y: [xp.log(y), xp.log(1 - y)], [-0.3, 1], c.unit_interval, lambda n: rng.beta(0.7, 2, n)),
+        "beta": (
+            lambda y: [xp.log(y), xp.log(1 - y)],
+            [-0.3, 1],
+            c.unit_interval,
+            lambda n: rng.beta(0.7, 2, n),
+        ),
         "disc": (
             lambda y: [y[..., 0], -(y * y).sum(-1) / 2],
             [0.5 / 0.49, 1 / 0.49],
@@ -49,9 +54,24 @@ def cases(lib, rng):
             c.sphere,
             lambda n: stats.vonmises_fisher([0.6, 0, 0, 0.8], 5).rvs(n, random_state=rng),
         ),
-        "circle": (lambda y: [xp.cos(y), xp.sin(y)], [-2, 0], lib.sm.circular, lambda n: rng.vonmises(np.pi, 2, n)),
-        "counts": (lambda y: [y, -lib.lgamma(y + 1)], [np.log(300), 1], c.nonnegative_integer, lambda n: rng.poisson(300, n)),
-        "levels": (lambda y: [y, -y * y], [0, 0], c.integer_interval(-2, 3), lambda n: rng.integers(-2, 4, n)),
+        "circle": (
+            lambda y: [xp.cos(y), xp.sin(y)],
+            [-2, 0],
+            lib.sm.circular,
+            lambda n: rng.vonmises(np.pi, 2, n),
+        ),
+        "counts": (
+            lambda y: [y, -lib.lgamma(y + 1)],
+            [np.log(300), 1],
+            c.nonnegative_integer,
+            lambda n: rng.poisson(300, n),
+        ),
+        "levels": (
+            lambda y: [y, -y * y],
+            [0, 0],
+            c.integer_interval(-2, 3),
+            lambda n: rng.integers(-2, 4, n),
+        ),
         "mixed": (
             lambda y: [y[..., 0], y[..., 0] * xp.cos(y[..., 1]), -lib.lgamma(y[..., 0] + 1)],
             [0.5, 0.6, 1],
@@ -75,7 +95,9 @@ def test_fit_and_sample(lib, rng, name):
     statistics, truth, support, draw = cases(lib, rng)[name]
     model, x = lib.linear(statistics, np.ones(len(truth)), support), draw(N)
     assert_recovers(lib.sm.fit(model, x), truth, 0.2)
-    values = lib.sm.sample(lib.sm.from_model(model, x, params={"t": truth}), num_samples=500, seed=0)["posterior"]["x"]
+    values = lib.sm.sample(lib.sm.from_model(model, x, params={"t": truth}), num_samples=500, seed=0)[
+        "posterior"
+    ]["x"]
     assert_same_law(values.to_numpy(), draw(200_000))
 
 
@@ -85,7 +107,9 @@ def test_sliced_and_a_weight_of_ones_own(one, rng, name):
     model, x = one.linear(statistics, np.ones(len(truth)), support), draw(N)
     assert_recovers(one.sm.fit(model, x, objective=one.sm.Sliced(2)), truth, 0.25)
     if name != "disc":
-        assert_recovers(one.sm.fit(model, x, objective=one.sm.Exact(lambda y: one.xp.sin(y) ** 2)), truth, 0.4)
+        assert_recovers(
+            one.sm.fit(model, x, objective=one.sm.Exact(lambda y: one.xp.sin(y) ** 2)), truth, 0.4
+        )
 
 
 @pytest.mark.parametrize("name", ["beta", "sphere", "simplex", "levels", "mixed"])
@@ -114,7 +138,9 @@ def test_svi(lib, rng, name):
 def test_other_samplers(one, rng, name, method):
     statistics, truth, support, draw = cases(one, rng)[name]
     model = one.sm.from_model(one.linear(statistics, truth, support), draw(10), params={"t": truth})
-    assert_same_law(one.sm.sample(model, method, num_samples=500, seed=0)["posterior"]["x"].to_numpy(), draw(200_000))
+    assert_same_law(
+        one.sm.sample(model, method, num_samples=500, seed=0)["posterior"]["x"].to_numpy(), draw(200_000)
+    )
 
 
 def test_the_discrete_objectives_by_enumeration(lib, rng):
@@ -123,7 +149,9 @@ def test_the_discrete_objectives_by_enumeration(lib, rng):
 
     t, x = np.array([0.5, -1.0, 0.8]), rng.integers(0, 2, (30, 2)).astype(float)
     flipped = [np.where(np.arange(2) == j, 1 - x, x) for j in range(2)]
-    ratio = np.exp(np.stack([(np.stack(statistics(y), -1) - np.stack(statistics(x), -1)) @ t for y in flipped]))
+    ratio = np.exp(
+        np.stack([(np.stack(statistics(y), -1) - np.stack(statistics(x), -1)) @ t for y in flipped])
+    )
     expected = {
         lib.sm.PseudoLikelihood(): np.log1p(ratio),
         lib.sm.RatioMatching(): (1 + 1 / ratio) ** -2,
@@ -131,13 +159,17 @@ def test_the_discrete_objectives_by_enumeration(lib, rng):
     }
     for objective, terms in expected.items():
         model = lib.linear(statistics, t, lib.constraints.boolean)
-        assert_close(lib.first_loss(model, lib.sm.ScoreMatchingLoss(objective), lib.array(x)), terms.sum(), 1e-5)
+        assert_close(
+            lib.first_loss(model, lib.sm.ScoreMatchingLoss(objective), lib.array(x)), terms.sum(), 1e-5
+        )
 
 
 @pytest.mark.parametrize("objective", ["RatioMatching", "DiscreteFisher"])
 def test_the_other_discrete_objectives_fit_counts(one, rng, objective):
     model = one.linear(lambda y: [y, -one.lgamma(y + 1)], [0, 0.5], one.constraints.nonnegative_integer)
-    assert_recovers(one.sm.fit(model, rng.poisson(2, N), objective=getattr(one.sm, objective)()), [np.log(2), 1], 0.1)
+    assert_recovers(
+        one.sm.fit(model, rng.poisson(2, N), objective=getattr(one.sm, objective)()), [np.log(2), 1], 0.1
+    )
 
 
 def test_unseen_states_with_a_finite_estimate_and_without(one, rng):
@@ -152,7 +184,10 @@ def test_unseen_states_with_a_finite_estimate_and_without(one, rng):
     for objective in (None, one.sm.DiscreteFisher()):
         with pytest.raises(ScoreMatchingError, match=r"infinite|unbounded"):
             one.sm.fit(one.linear(statistics, [0, 0, 0], one.constraints.boolean), x, objective=objective)
-    t = draws(one.sm.sample_posterior(one.linear(statistics, [0] * 3, one.constraints.boolean, prior=3), x, seed=0), "t")
+    t = draws(
+        one.sm.sample_posterior(one.linear(statistics, [0] * 3, one.constraints.boolean, prior=3), x, seed=0),
+        "t",
+    )
     prior = rng.normal(0, [0.3, 0.3, 3], (400_000, 3))
     table, total = np.stack(statistics(states)), np.stack(statistics(x)).sum(1)
     weights = special.softmax(prior @ total - 200 * special.logsumexp(prior @ table, 1))
@@ -176,7 +211,9 @@ def test_exact_zeros(lib, rng):
 def test_the_hosts_misreported_supports(lib, rng):
     def shifted(x):
         shift = lib.dist.transforms.AffineTransform(3.0, -2.0)
-        lib.observe(lib.dist.TransformedDistribution(lib.dist.Exponential(lib.param("t", 1, "positive")), [shift]), x)
+        lib.observe(
+            lib.dist.TransformedDistribution(lib.dist.Exponential(lib.param("t", 1, "positive")), [shift]), x
+        )
 
     def von_mises(x):
         lib.observe(lib.dist.VonMises(lib.param("loc", 2), lib.param("t", 1, "positive")), x)
@@ -200,7 +237,11 @@ def test_the_hosts_misreported_supports(lib, rng):
 def test_an_invalid_objective_is_refused_with_the_one_to_use(one, rng, name, objective, remedy):
     statistics, truth, support, draw = cases(one, rng)[name]
     with pytest.raises(ScoreMatchingError, match=f"'x'.*not valid.*{remedy}"):
-        one.sm.fit(one.linear(statistics, truth, support), draw(50), objective=getattr(one.sm, objective[0])(*objective[1:]))
+        one.sm.fit(
+            one.linear(statistics, truth, support),
+            draw(50),
+            objective=getattr(one.sm, objective[0])(*objective[1:]),
+        )
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name != "circle"])

@@ -24,7 +24,7 @@ class Shared:
 
     def __call__(self, *args: Any) -> Any:
         leaves, layout = jax.tree.flatten(args)
-        key = layout, *map(np.shape, leaves)
+        key = layout, *map(jax.typeof, leaves)
         if key not in self.known:
             closed, result = jax.make_jaxpr(self.function, return_shape=True)(*args)
             self.known[key] = (

@@ -31,6 +31,8 @@ class Promote(TorchFunctionMode):
             return function(*args, **kwargs)
         if name == "float":
             function = lambda tensor: tensor.to(dtype)  # noqa: E731
+        if name == "layer_norm":
+            function = _layer_norm
         if kwargs.get("dtype") is torch.float32:
             kwargs = {**kwargs, "dtype": dtype}
         strict = name in _NEED_ONE_DTYPE
@@ -51,3 +53,12 @@ class Promote(TorchFunctionMode):
         )
         args = (*args[:writes], *widen(tuple(args[writes:])))
         return function(*args, **{key: widen(value) for key, value in kwargs.items()})
+
+
+def _layer_norm(x: Any, shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
+    """torch's own has wrong third derivatives."""
+    axes = tuple(range(-len(shape), 0))
+    x = x - x.mean(axes, keepdim=True)
+    x = x * (x.square().mean(axes, keepdim=True) + eps).rsqrt()
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from sm_ppl.backends import Function
 
-EAGER_CALLS = 12
+EAGER_CALLS = 40
 """Tracing costs tens of eager calls, so a function first has to show that it is called often."""
 
 _IDENTITIES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)

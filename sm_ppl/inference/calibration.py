@@ -1,132 +1,54 @@
-"""The energy that stands in for the negative log likelihood of the scored sites."""
+"""Choosing the energy that stands in for the scored sites."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from sm_ppl.backends import Array
-from sm_ppl.errors import ScoreMatchingError
-from sm_ppl.inference.linalg import Spectrum
+from sm_ppl.errors import ScoreMatchingError, Uncalibrated
+from sm_ppl.inference.energies import Adjusted, Calibration, Tempered
+from sm_ppl.inference.likelihood import Likelihood
 from sm_ppl.inference.loss import Loss
 from sm_ppl.inference.minimum import find_minimum
-from sm_ppl.inference.sandwich import Sandwich, find_sandwich
-from sm_ppl.models.program import Run
+from sm_ppl.inference.optimize import Tick
+from sm_ppl.inference.sandwich import find_sandwich
 
-_FEW_ROWS = 30
-"""The precision of the score's amplitude, about half the rows, past which a Gaussian takes over."""
+_FEW_ROWS = 4
+"""Rows for a parameter at or below which the loss says too little about its own error."""
 
-
-class Calibration(ABC):
-    """A stand-in for the negative log likelihood.
-
-    Attributes
-    ----------
-    method : str
-        What results record.
-    start : ndarray
-        An unconstrained point that the data favours.
-    """
-
-    method: str
-    start: np.ndarray
-
-    @abstractmethod
-    def energy(self, run: Run) -> Array:
-        """Its value for a run of the program that it was calibrated on."""
-
-
-class Tempered(Calibration):
-    """The loss times the user's number."""
-
-    def __init__(self, loss: Loss, weight: float) -> None:
-        self.loss, self.weight, self.method, self.start = loss, weight, f"{weight:g}", loss.program.start
-        if not all(np.isfinite(part).all() for part in loss.value_and_grad(loss.program.near(self.start, 0))):
-            loss.explain_not_finite(loss.program.near(self.start, 0))
-
-    def energy(self, run: Run) -> Array:
-        return self.weight * self.loss.total(run)
-
-
-class Adjusted(Calibration):
-    """A Gaussian with the sandwich's covariance, in the natural parameters of the family tangent to the model.
-
-    A point's natural parameters are the projection of its features onto the features' Jacobian at the anchor.
-    They do not depend on how the model is parameterized, and for an exponential family they are its own.
-    """
-
-    def __init__(self, loss: Loss, sandwich: Sandwich) -> None:
-        backend, self.loss, self.method, self.start = loss.backend, loss, sandwich.method, sandwich.anchor
-        root, covariance = sandwich.spectrum.inverse_root, Spectrum.of(sandwich.covariance)
-        if not covariance.nonzero.all():
-            raise ScoreMatchingError(
-                f"The rows' gradients do not vary in every direction, so {loss.terms[0].block.label.lower()} has no "
-                "sandwich. Use more rows for each parameter, or set calibration= to a number."
-            )
-        self.linear = loss.anchored(sandwich.anchor)
-        self.anchor = backend.array(sandwich.anchor)
-        self.root, self.centre = backend.array(root), backend.array(sandwich.centre)
-        self.whiten = backend.array(covariance.inverse_root)
-        self.temperature = float(len(sandwich.centre) / np.trace(sandwich.covariance))
-        self.features, natural = backend.compile(
-            lambda: (f := self._features_at(self.anchor), self._project(f))
-        )()
-        features, natural = backend.numpy(self.features), backend.numpy(natural)
-        fitted = natural + sandwich.centre
-        # Only a model that can scale its score reaches the flat density, and it is proper on a bounded set.
-        beside = features @ features - natural @ natural
-        scales = (
-            loss.quadratic
-            and fitted @ fitted > beside / 3
-            and all(term.block.support.unbounded for term in loss.terms)
-        )
-        self.amplitude = backend.array(fitted / (fitted @ fitted)) if scales else None
-        self.sharpness = (
-            float((fitted @ fitted) ** 2 / (fitted @ sandwich.covariance @ fitted)) if scales else 0.0
-        )
-
-    def energy(self, run: Run) -> Array:
-        xp = self.loss.backend.xp
-        change = self.linear(run) - self.features
-        natural = self._project(change)
-        error = natural - self.centre
-        standardized = error @ self.whiten
-        # What the projection misses is of fourth order near the anchor, and rules out distant look-alikes.
-        energy = (standardized @ standardized + self.temperature * (change @ change - natural @ natural)) / 2
-        if self.amplitude is None:
-            return energy
-        # A Gaussian stays finite as the density flattens out, so with few rows a vague prior would leak there.
-        # Where a multiplies the log density, the true likelihood has the form below, which does not.
-        a = 1 + error @ self.amplitude
-        across = energy - self.sharpness * (a - 1) ** 2 / 2
-        a = xp.where(a < 1e-12, 1e-12, a)
-        homogeneous = self.sharpness * (a - 1 - xp.log(a)) + across / a
-        return energy + min(1.0, _FEW_ROWS / self.sharpness) * (homogeneous - energy)
-
-    def _features_at(self, point: Array) -> Array:
-        return self.linear(self.loss.program.at(point))
-
-    def _project(self, change: Array) -> Array:
-        return self.loss.backend.vjp(self._features_at, self.anchor)[1](change) @ self.root
+_CHEAP = 300_000
 
 
 def require_calibration(calibration: Any) -> None:
-    number = (
-        isinstance(calibration, Real)
-        and not isinstance(calibration, bool)
-        and 0 < float(calibration) < np.inf
-    )
-    if not number and not (
-        isinstance(calibration, str) and calibration in ("auto", "sandwich", "temperature")
-    ):
+    number = isinstance(calibration, Real) and not isinstance(calibration, bool)
+    named = isinstance(calibration, str) and calibration in ("auto", "sandwich", "temperature")
+    if not named and not (number and 0 < calibration < np.inf):
         raise ScoreMatchingError(
-            f"calibration={calibration!r} is not valid: pass 'auto', 'sandwich', 'temperature' or a positive number."
+            f"calibration={calibration!r} is not valid: pass 'auto', 'sandwich', 'temperature' or a positive "
+            "number."
         )
 
 
-def calibrate(loss: Loss, calibration: Any, tick: Callable[[], Any]) -> Calibration:
+def calibrate(loss: Loss, calibration: Any, tick: Tick) -> Calibration:
+    """By default the sandwich, and the likelihood itself where the sandwich fails and that can be had."""
     if not isinstance(calibration, str):
         return Tempered(loss, float(calibration))
-    return Adjusted(loss, find_sandwich(loss, find_minimum(loss, tick), calibration))
+
+    def likelihood(start: np.ndarray | None) -> Likelihood | None:
+        # It assumes independent rows, and would override an objective that the user chose.
+        return Likelihood.by_grid(loss, start) if calibration == "auto" and loss.plain else None
+
+    scarce = sum(map(len, loss.units)) <= _FEW_ROWS * len(loss.program.start)
+    if scarce and (exact := likelihood(None)):
+        return exact
+    try:
+        sandwich = find_sandwich(loss, find_minimum(loss, tick), calibration)
+    except Uncalibrated as error:
+        if not scarce and (exact := likelihood(error.start)):
+            return exact
+        if error.temperature is None:
+            raise
+        return Tempered(loss, error.temperature, "temperature")
+    if sandwich.freedom < _FEW_ROWS and not scarce and (exact := likelihood(None)) and exact.cost < _CHEAP:
+        return exact
+    return Adjusted(loss, sandwich)

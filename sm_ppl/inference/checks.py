@@ -3,7 +3,8 @@
 import numpy as np
 
 from sm_ppl.backends import Array, Function
-from sm_ppl.errors import ScoreMatchingError
+from sm_ppl.errors import ScoreMatchingError, warn
+from sm_ppl.inference.smoothness import Smoothness
 from sm_ppl.inference.terms import Term
 from sm_ppl.models.blocks import Block
 from sm_ppl.models.linear import InValues
@@ -23,8 +24,11 @@ def require_variation(block: Block, x: np.ndarray) -> None:
         )
 
 
-def check_density(term: Term, run: Run) -> Function:
-    """Check a term's density, and return its raw features as a function of flat values and data."""
+def check_density(term: Term, run: Run) -> tuple[Function, list[Smoothness]]:
+    """Check a term's density.
+
+    Returns its raw features as a function of flat values and data, and the checks to repeat at an estimate.
+    """
     backend, view = term.backend, InValues(run, term.block)
 
     def raw(values: Array, x: Array) -> Array:
@@ -34,7 +38,31 @@ def check_density(term: Term, run: Run) -> Function:
     with run.program.explaining(term.block.label):
         before = features(values, backend.numpy(term.x))
     _require_independent_rows(term, lambda x: features(values, x), before)
-    return features
+    if term.block.support.discrete(term.block.width).all():
+        return features, []
+    _require_weight(term)
+    smoothness = Smoothness(term)
+    smoothness.check(run.program.near(run.program.start, 0))
+    return features, [smoothness]
+
+
+def _require_weight(term: Term) -> None:
+    backend, label = term.backend, term.block.label
+    weights = backend.compile(lambda: term.objective.weights(term.density(lambda x: x), term.x))()
+    weights = backend.numpy(weights)[backend.numpy(term.count) > 0]
+    if not (weights >= 0).all():
+        raise ScoreMatchingError(
+            f"{label} has a weight that is negative or NaN. Return values of at least 0."
+        )
+    lost = (weights <= 1e-30 * weights.max(0)).mean(0)
+    message = f"{label} has weight zero in {lost.max():.0%} of the rows of column {lost.argmax()}"
+    if lost.max() > 0.5 and term.objective.uses_scales:
+        raise ScoreMatchingError(
+            f"{message}, which lie on the edge of its support, so the fit would discard most of the data. Model "
+            "those values separately and mask them, or choose a weight with Exact(weight=...)."
+        )
+    if lost.max() > 0.5:
+        warn(f"{message}, so the fit rests on the others.")
 
 
 def _require_independent_rows(term: Term, features: Function, before: np.ndarray) -> None:

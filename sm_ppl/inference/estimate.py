@@ -1,6 +1,5 @@
 """Point estimates and their standard errors."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +10,7 @@ from sm_ppl.inference.calibration import calibrate
 from sm_ppl.inference.linalg import Columns, Spectrum
 from sm_ppl.inference.loss import Loss
 from sm_ppl.inference.minimum import find_minimum
+from sm_ppl.inference.optimize import Tick
 from sm_ppl.inference.posterior import Posterior
 from sm_ppl.inference.sandwich import find_sandwich
 from sm_ppl.models.linear import InValues
@@ -25,7 +25,7 @@ class Estimate(NamedTuple):
     calibration: str
 
 
-def estimate(loss: Loss, calibration: Any, tick: Callable[[], Any]) -> Estimate:
+def estimate(loss: Loss, calibration: Any, tick: Tick) -> Estimate:
     program = loss.program
     sites = program.probe(0).of_kind("latent", "observed", "factor")
     if any(site.name not in loss.structure.replaced and site.name not in program.held for site in sites):
@@ -47,9 +47,13 @@ def estimate(loss: Loss, calibration: Any, tick: Callable[[], Any]) -> Estimate:
     return _constrain(loss, minimum.point, root @ inner @ root.T, sandwich.spectrum, method)
 
 
-def _posterior_mode(loss: Loss, calibration: Any, tick: Callable[[], Any]) -> Estimate:
+def _posterior_mode(loss: Loss, calibration: Any, tick: Tick) -> Estimate:
     posterior = Posterior(loss, calibrate(loss, calibration, tick), jacobian=False)
-    mode = posterior.mode(tick, 1e-16, 100)
+    return posterior.settle(lambda each: (found := _mode(each, tick), found.point[None]))[0]
+
+
+def _mode(posterior: Posterior, tick: Tick) -> Estimate:
+    loss, mode = posterior.loss, posterior.mode(tick, 1e-16, 100)
     spectrum = Spectrum.of(np.nan_to_num(posterior.hessian(mode.point)))
     if not mode.converged or mode.edge.any() or not spectrum.is_positive:
         culprits = loss.program.names(mode.edge if mode.edge.any() else None)

@@ -1,5 +1,6 @@
 """Matrices of derivatives, and factorizations that do not depend on units."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,10 +33,16 @@ class Columns:
 
     def __call__(self, point: np.ndarray, *rest: np.ndarray) -> tuple[np.ndarray, Any]:
         """One row for each coordinate of `point`, and the extra value."""
+        results = list(self.batches(point, *rest))
+        return np.concatenate([rows for _, rows, _ in results]), results[0][2]
+
+    def batches(self, point: np.ndarray, *rest: np.ndarray) -> Iterator[tuple[slice, np.ndarray, Any]]:
+        """The same piece by piece, each after the coordinates that it is for."""
         count = len(point)
         size = -(-count // -(-count // self._most))
-        results = [self._batch(np.eye(size, count, first), point, *rest) for first in range(0, count, size)]
-        return np.concatenate([rows for rows, _ in results])[:count], results[0][1]
+        for first in range(0, count, size):
+            rows, extra = self._batch(np.eye(size, count, first), point, *rest)
+            yield slice(first, first + size), rows[: count - first], extra
 
 
 def gram_columns(backend: Backend, features: Function, cost: int, keep: bool = True) -> Columns:

@@ -1,5 +1,6 @@
 """The summed loss of a model, and its derivatives in the unconstrained parameters."""
 
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -11,8 +12,10 @@ from sm_ppl.errors import ScoreMatchingError, listed
 from sm_ppl.inference.checks import check_density, require_variation
 from sm_ppl.inference.linalg import Columns, gram_columns, hessian, symmetric
 from sm_ppl.inference.reduction import reduce_term
+from sm_ppl.inference.smoothness import Smoothness, require_gradient
 from sm_ppl.inference.terms import Term
 from sm_ppl.models.blocks import Block
+from sm_ppl.models.conditional import Conditional
 from sm_ppl.models.program import Program, Run
 from sm_ppl.models.structure import Structure
 from sm_ppl.models.validation import require_finite_loss, require_valid_rows
@@ -35,11 +38,10 @@ def make_term(run: Run, block: Block, objective: Objective | None, rng: np.rando
     backend, objective = run.program.backend, choose_objective(objective, block)
     require_valid_rows(run, block)
     x, count = map(backend.numpy, block.rows(run))
-    require_variation(block, x[count > 0])
-    scales = block.support.scales(backend, x[count > 0], objective.robust)
-    return Term(
-        run, block, objective, scales, backend.array(rng.standard_normal(objective.noise_shape(*x.shape)))
-    )
+    noise, x = backend.array(rng.standard_normal(objective.noise_shape(*x.shape))), x[count > 0]
+    require_variation(block, x)
+    scales = block.support.scales(backend, x, objective.robust, lambda function: function(x).mean(0))
+    return Term(run, block, objective, scales, noise)
 
 
 class Loss:
@@ -49,6 +51,8 @@ class Loss:
     ----------
     units : list of ndarray
         For each term, the independent unit that each of its rows belongs to.
+    plain : bool
+        Whether the user chose no objective and no clusters.
     """
 
     def __init__(
@@ -68,15 +72,34 @@ class Loss:
                 f"calibration take at most {MAX_PARAMETERS:,} parameters, and {MAX_GRADIENTS:,} rows times "
                 "parameters. Train it with SVI and ScoreMatchingLoss."
             )
-        self.terms = []
+        self.clustered, self.plain = clusters is not None, objective is None and clusters is None
+        self.label = ", ".join(block.label for block in structure.blocks)
+        self.terms: list[Term] = []
+        self.smoothness: list[Smoothness] = []
         for block in structure.blocks:
             term = make_term(run, block, objective, rng)
-            self.terms.append(reduce_term(term, run, check_density(term, run)))
+            features, smoothness = check_density(term, run)
+            self.terms.append(reduce_term(term, run, features))
+            self.smoothness += smoothness
         self.quadratic = all(term.objective.quadratic for term in self.terms)
         self._last_gram: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
+        self._gradients: dict[bytes, np.ndarray] = {}
         self.cost = sum(term.cost for term in self.terms)
         both = self.backend.value_and_grad(lambda point: self.total(program.at(point)))
         self.value_and_grad = self.backend.on_numpy(self.backend.compile(both))
+        require_gradient(self.label, self.value_and_grad, program.near(program.start, 0))
+
+    @cached_property
+    def densities(self) -> list[Conditional | None]:
+        """Each block's density, or None where its rows have none that could be normalized."""
+        run, found = self.program.probe(0), list[Conditional | None]()
+        for block in self.structure.blocks:
+            kept = self.backend.numpy(True if (kept := block.kept(run)) is None else kept)
+            found.append(None)
+            with suppress(ScoreMatchingError):
+                if not kept.ndim or (kept == kept[:, :1]).all():
+                    found[-1] = Conditional(run, block)
+        return found
 
     def describe(self) -> str:
         return "; ".join(
@@ -115,11 +138,29 @@ class Loss:
 
     def unit_gradients(self, point: np.ndarray, step: np.ndarray) -> np.ndarray:
         """The gradients of the independent units. As in the hosts, a row with scale 2 stands for two rows."""
-        total = np.zeros((max(units.max() for units in self.units) + 1, len(point)))
+        key = point.tobytes() + step.tobytes()
+        if key not in self._gradients:
+            self._gradients = {key: self._unit_gradients(point, step)}
+        return self._gradients[key]
+
+    def _unit_gradients(self, point: np.ndarray, step: np.ndarray) -> np.ndarray:
+        total = np.zeros((len(self._counted), len(point)))
         for term, units in zip(self.terms, self.units, strict=True):
             count = self.backend.numpy(term.count)
             np.add.at(total, units, np.sqrt(count)[:, None] * term.row_gradients(point, step))
-        return total[total.any(1)] if total.any() else total
+        return total[self._counted]
+
+    def leverage(self, point: np.ndarray, directions: np.ndarray) -> np.ndarray:
+        """Each unit's own part of the Gauss-Newton curvature along its own direction."""
+        total, position = np.zeros(len(self._counted)), np.cumsum(self._counted) - 1
+        for term, units in zip(self.terms, self.units, strict=True):
+            np.add.at(total, units, term.responses(point, directions[position[units]]))
+        return total[self._counted]
+
+    @cached_property
+    def _counted(self) -> np.ndarray:
+        counts = np.concatenate([self.backend.numpy(term.count) for term in self.terms])
+        return np.bincount(np.concatenate(self.units), counts) > 0
 
     def explain_not_finite(self, point: np.ndarray) -> None:
         run = self.program.at(self.backend.array(point))

@@ -9,7 +9,7 @@ import numpy as np
 
 from sm_ppl.backends import Array, Function
 from sm_ppl.errors import ScoreMatchingError
-from sm_ppl.inference.calibration import Calibration
+from sm_ppl.inference.energies import Calibration
 from sm_ppl.inference.terms import Term
 from sm_ppl.models.arguments import Arguments
 from sm_ppl.models.program import Program

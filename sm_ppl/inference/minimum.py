@@ -1,19 +1,69 @@
 """The minimum of the loss, without any prior."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from sm_ppl.backends import Array
-from sm_ppl.errors import ScoreMatchingError
+from sm_ppl.errors import ScoreMatchingError, Uncalibrated
 from sm_ppl.inference.linalg import Spectrum
 from sm_ppl.inference.loss import Loss
-from sm_ppl.inference.optimize import Minimum, minimize
+from sm_ppl.inference.optimize import Minimum, Tick, minimize
 from sm_ppl.inference.reduction import LinearTerm
 
 
-def find_minimum(loss: Loss, tick: Callable[[], Any]) -> Minimum:
+def find_minimum(loss: Loss, tick: Tick) -> Minimum:
+    """The minimum, once the density has passed its checks there."""
+    program, found = loss.program, _search(loss, tick)
+    minimum = _best(loss, found)
+    # A parameter that ran off may have taken the evidence with it.
+    last = minimum or min(found, key=lambda each: np.nan_to_num(each.value, nan=np.inf))
+    lost = last.edge | last.loose | ~(np.diag(loss.gram(last.point)[0]) > 0)
+    point = np.where(lost, program.near(program.start, 0), last.point)
+    for smoothness in loss.smoothness:
+        if not last.quadratic:
+            smoothness.check(point)
+        if minimum is None or lost.any() or not Spectrum.of(loss.gram(last.point)[0]).nonzero.all():
+            smoothness.check_far(program.near(program.start, 0))
+        if minimum is not None:
+            smoothness.check_reach(point)
+    _require_sight(loss, last.point)
+    if minimum is not None:
+        return minimum
+    loose = np.any([each.loose for each in found], axis=0)
+    if loose.any():
+        raise Uncalibrated(
+            f"{loss.label}: the loss is unbounded below in {program.names(loose)}. There may be too few rows, "
+            "columns that are collinear, or data so far from zero that it needs centring."
+        )
+    remedy = "sm.Denoising" if loss.quadratic else "sm.PseudoLikelihood"
+    raise Uncalibrated(
+        f"{loss.label}: the optimizer did not converge from any start. The loss may be unbounded below, as with "
+        f"too few rows, or when a scale shrinks onto a few of them. Give starting values with init=, or use {remedy}."
+    )
+
+
+def _require_sight(loss: Loss, point: np.ndarray) -> None:
+    """Refuse parameters that move the density of many rows, but the score of hardly any."""
+    terms = [term for term in loss.terms if term.objective.quadratic and not term.block.summed]
+    if not terms:
+        return
+    squares = np.square(loss.unit_gradients(point, np.zeros(len(point))))
+    gram, features = loss.gram(point)
+    if (squares.max(0) < 0.2 * squares.sum(0)).all() and np.diag(gram).min() > 1e-20 * features @ features:
+        return
+    scores, levels = np.sum([term.reach(point) for term in terms], axis=0)
+    if (blind := (scores < 5) & (levels > 10 * np.maximum(scores, 2))).any():
+        raise Uncalibrated(
+            f"{loss.label}: the score does not identify {loss.program.names(blind)}, which sets the relative "
+            "weight of separated modes with almost no data between them. Pass refine=True, or hold it with "
+            "params=.",
+            start=np.where(blind, loss.program.start, point),
+        )
+
+
+def _search(loss: Loss, tick: Tick) -> list[Minimum]:
     """Minimize from the model's start and, unless the loss proves quadratic, from other starts too."""
     program, rows = loss.program, sum(map(len, loss.units))
 
@@ -34,14 +84,15 @@ def find_minimum(loss: Loss, tick: Callable[[], Any]) -> Minimum:
             continue
         minimum = minimize(loss.value_and_grad, curvature, start, program.flags("constrained"), tick)
         if minimum.converged and minimum.iterations <= 4 and _is_quadratic(loss, minimum):
-            return minimum._replace(quadratic=True)
+            return [minimum._replace(quadratic=True)]
         found.append(minimum)
         values = sorted(each.value for each in found if each.converged)
         if len(values) > 1 and _tied(values[0], values[1]) and len(found) > 2:
             break
     if not found:
         loss.explain_not_finite(program.start)
-    return _best(loss, found)
+        raise ScoreMatchingError(f"{loss.label}: the loss is not finite at the start. Set init=.")
+    return found
 
 
 def _tied(a: float, b: float) -> bool:
@@ -54,7 +105,7 @@ def _is_quadratic(loss: Loss, minimum: Minimum) -> bool:
     return np.allclose(loss.value_and_grad(other)[1], expected, rtol=1e-5, atol=1e-9 * np.abs(expected).max())
 
 
-def _starts(loss: Loss, curvature: Any, tick: Callable[[], Any]) -> Iterator[np.ndarray]:
+def _starts(loss: Loss, curvature: Any, tick: Tick) -> Iterator[np.ndarray]:
     program, backend = loss.program, loss.backend
     yield program.start
     start = program.near(program.start, 0)
@@ -88,23 +139,13 @@ def _starts(loss: Loss, curvature: Any, tick: Callable[[], Any]) -> Iterator[np.
         )
 
 
-def _best(loss: Loss, found: list[Minimum]) -> Minimum:
+def _best(loss: Loss, found: list[Minimum]) -> Minimum | None:
     converged = sorted((each for each in found if each.converged), key=lambda each: each.value)
     for minimum in converged:
         if not _is_spike(loss, minimum.point):
             # Of equivalent minima, the first is the nearest to the user's start.
             return next(each for each in found if each.converged and _tied(minimum.value, each.value))
-    labels = ", ".join(term.block.label for term in loss.terms)
-    loose = np.any([each.loose for each in found], axis=0) if found else np.zeros(0, bool)
-    if loose.any():
-        raise ScoreMatchingError(
-            f"{labels}: the loss is unbounded below in {loss.program.names(loose)}. There may be too few rows, "
-            "columns that are collinear, or data so far from zero that it needs centring."
-        )
-    raise ScoreMatchingError(
-        f"{labels}: the optimizer did not converge from any start. The loss may be unbounded below, as when a "
-        "scale shrinks onto a few rows. Give starting values with init=, more rows, or use sm.Denoising."
-    )
+    return None
 
 
 def _is_spike(loss: Loss, point: np.ndarray) -> bool:

@@ -13,6 +13,9 @@ from sm_ppl.inference.linalg import Spectrum
 
 MAX_ITERATIONS = 200
 
+Tick = Callable[[np.ndarray], Any]
+"""Is told each point that an optimizer moves to."""
+
 
 class Minimum(NamedTuple):
     """`edge` flags coordinates that ran to the edge of their constraint, `loose` those that fall for ever."""
@@ -32,7 +35,7 @@ def minimize(
     curvature: Callable[[np.ndarray, bool], tuple[np.ndarray, float]],
     start: np.ndarray,
     constrained: np.ndarray,
-    tick: Callable[[], Any],
+    tick: Tick,
     tolerance: float = 1e-20,
     iterations: int = MAX_ITERATIONS,
 ) -> Minimum:
@@ -91,7 +94,7 @@ def minimize(
                 break
         else:
             return Minimum(point, float(value), close and not loose.any(), iteration, edge & close, loose)
-        tick()
+        tick(point)
     return Minimum(point, float(value), False, iteration, nowhere, nowhere)
 
 

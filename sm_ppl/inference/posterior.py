@@ -1,19 +1,21 @@
 """The calibrated posterior: its mode, its curvature and its draws."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
 from sm_ppl.backends import Array
 from sm_ppl.errors import ScoreMatchingError
-from sm_ppl.inference.calibration import Calibration
+from sm_ppl.inference.energies import Calibration
 from sm_ppl.inference.linalg import Spectrum, hessian
 from sm_ppl.inference.loss import Loss
-from sm_ppl.inference.optimize import Minimum, minimize
+from sm_ppl.inference.optimize import Minimum, Tick, minimize
 from sm_ppl.models.validation import require_finite_arguments
 from sm_ppl.samplers.run import Draws, Plan, run_chains
 from sm_ppl.supports import Real
+
+Result = TypeVar("Result")
 
 
 class Posterior:
@@ -29,14 +31,14 @@ class Posterior:
         self.loss, self.program, self.calibration, self.jacobian = loss, loss.program, calibration, jacobian
         backend = loss.backend
         self._both = backend.on_numpy(backend.compile(backend.value_and_grad(self.potential)))
-        self.hessian = hessian(backend, self.potential, loss.cost)
+        self.hessian = hessian(backend, self.potential, loss.cost + calibration.cost)
 
     def potential(self, point: Array) -> Array:
         run = self.program.at(point)
         energy = self.calibration.energy(run) - self.loss.structure.log_rest(run)
         return energy - run.log_jacobian if self.jacobian else energy
 
-    def mode(self, tick: Callable[[], Any], tolerance: float, iterations: int) -> Minimum:
+    def mode(self, tick: Tick, tolerance: float, iterations: int) -> Minimum:
         # The loss may have left a parameter at an edge, where a prior's density is zero.
         starts = [self.calibration.start, self.program.start, self.program.near(self.program.start, 0)]
         starts = [start for start in starts if all(np.isfinite(part).all() for part in self._both(start))]
@@ -52,9 +54,23 @@ class Posterior:
         )
         return minimize(self._both, curvature, starts[0], constrained, tick, tolerance, iterations)
 
-    def sample(self, plan: Plan, rng: np.random.Generator, tick: Callable[[], Any]) -> Draws:
+    def settle(self, infer: Callable[["Posterior"], tuple[Result, np.ndarray]]) -> tuple[Result, str]:
+        """Repeat `infer` until the energy proves accurate at the points that it gives beside its result."""
+        result, points = infer(self)
+        finer = self.calibration.verified(points)
+        if finer is None:
+            raise ScoreMatchingError(
+                f"{self.loss.label} needs its likelihood, but the normalizer could not be summed accurately over "
+                "the posterior. Use priors that keep the density normalizable and its scale away from zero."
+            )
+        if finer is self.calibration:
+            return result, finer.method
+        return Posterior(self.loss, finer, jacobian=self.jacobian).settle(infer)
+
+    def sample(self, plan: Plan, rng: np.random.Generator) -> tuple[Draws, np.ndarray]:
+        """The draws, and a few of them."""
         backend, xp = self.loss.backend, self.loss.backend.xp
-        centre, root = self._laplace(tick)
+        centre, root = self._laplace()
         start = []
         for _ in range(plan.num_chains):
             # Overdispersed, so that R-hat means something, but not so far that a curved posterior is left.
@@ -70,13 +86,19 @@ class Posterior:
                 return -xp.reshape(self.potential(points[0, 0]), (1, 1))
             return -backend.vmap(self.potential)(points[:, 0])[:, None]
 
-        return run_chains(
+        draws = run_chains(
             self.program.host, Real(), log_density, np.array(start)[:, None], plan, rng, root[None]
         )
+        return draws, draws.positions[:, :: -(-plan.num_samples // 3), 0].reshape(-1, len(centre))
 
-    def _laplace(self, tick: Callable[[], Any]) -> tuple[np.ndarray, np.ndarray]:
+    def _laplace(self) -> tuple[np.ndarray, np.ndarray]:
         """A centre and a symmetric root of the covariance there, for starting and preconditioning chains."""
-        mode = self.mode(tick, 1e-3, 60)
+        mode = self.mode(lambda _: None, 1e-3, 60 if self.calibration.informed else 5)
+        if not (self.calibration.informed or mode.converged):
+            curvature = np.abs(np.nan_to_num(np.diag(self.hessian(mode.point))))
+            return mode.point, np.diag(
+                1 / np.sqrt(np.maximum(curvature, self.program.flags("constrained") + 1e-12))
+            )
         # A centred hierarchy has its mode in the neck of a funnel, where the curvature is no guide.
         centre = mode.point if mode.converged else self.calibration.start
         spectrum = Spectrum.of(np.nan_to_num(self.hessian(centre)))

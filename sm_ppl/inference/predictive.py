@@ -8,7 +8,9 @@ import numpy as np
 
 from sm_ppl.backends import Array
 from sm_ppl.errors import ScoreMatchingError
+from sm_ppl.inference.tails import require_normalizable
 from sm_ppl.models.blocks import Block
+from sm_ppl.models.conditional import Conditional
 from sm_ppl.models.program import Program, Run
 from sm_ppl.models.structure import Structure
 from sm_ppl.samplers.chains import Chains
@@ -76,6 +78,12 @@ def _by_chains(
             "factor one value for each row."
         )
 
+    density = Conditional(run, block)
+    for index in _extremes({name: values for name, values in known.items() if name in program.held}):
+        require_normalizable(
+            density.at({name: backend.array(v[index]) for name, v in known.items() if name in program.held})
+        )
+
     def log_density(x: Array, values: Mapping[str, Array]) -> Array:
         return backend.vmap(lambda rows, one: block.log_density(program.run(one), masked=False)(rows))(
             x, values
@@ -100,6 +108,14 @@ def _by_chains(
             found.append(_until_mixed(chains, block))
             bar.update(min(size, count - first))
     return block.split(space.rows(np.concatenate(found)[:count]), (count, *block.row_shape(run)))
+
+
+def _extremes(draws: Values) -> list[int]:
+    """The few draws that lie farthest out, where a density is likeliest to be improper."""
+    flat = np.concatenate([values.reshape(len(values), -1) for values in draws.values()], 1)
+    z = (flat - flat.mean(0)) / np.maximum(flat.std(0), 1e-300)
+    found = np.unique([z.argmin(0), z.argmax(0)])
+    return found[np.argsort(-np.square(z[found]).sum(1))[:8]].tolist()
 
 
 def _until_mixed(chains: Chains, block: Block) -> np.ndarray:

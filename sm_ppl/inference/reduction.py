@@ -25,6 +25,7 @@ def reduce_term(term: Term, run: Run, features: Function) -> Term:
     return reduced if reduced.finite else term
 
 
+@np.errstate(all="ignore")
 def _find_linear(term: Term, run: Run, features: Function) -> InValues | None:
     """Test linearity on values of both signs and of very different sizes."""
     view, x = InValues(run, term.block), term.backend.numpy(term.x)

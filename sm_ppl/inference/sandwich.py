@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sm_ppl.errors import ScoreMatchingError
+from sm_ppl.errors import ScoreMatchingError, Uncalibrated
 from sm_ppl.inference.linalg import Spectrum
 from sm_ppl.inference.loss import Loss
+from sm_ppl.inference.meat import find_meat
 from sm_ppl.inference.optimize import Minimum
 
 
@@ -25,7 +26,9 @@ class Sandwich:
     covariance : ndarray
         Of `centre`.
     method : str
-        ``"sandwich"`` or ``"temperature"``.
+        ``"sandwich"``, ``"shrunk sandwich"`` or ``"temperature"``.
+    freedom : float
+        The fewest degrees of freedom behind any direction's variance.
     """
 
     anchor: np.ndarray
@@ -33,35 +36,43 @@ class Sandwich:
     centre: np.ndarray
     covariance: np.ndarray
     method: str
+    freedom: float
 
 
 def find_sandwich(loss: Loss, minimum: Minimum, method: str) -> Sandwich:
-    anchor, labels = minimum.point, ", ".join(term.block.label for term in loss.terms)
+    anchor = minimum.point
+    if not loss.quadratic:
+        _require_finite_estimate(loss, anchor)
     spectrum = Spectrum.of(loss.gram(anchor)[0])
     root = spectrum.inverse_root
     rank = root.shape[1]
     if not rank:
         raise ScoreMatchingError(
-            f"{labels}: nothing to estimate. The score does not depend on {loss.program.names()}."
+            f"{loss.label}: nothing to estimate. The score does not depend on {loss.program.names()}."
         )
-    centre = -loss.value_and_grad(anchor)[1] @ root
-    gradients = loss.unit_gradients(anchor, root @ centre) @ root
-    if len(gradients) <= rank + 1:
-        raise ScoreMatchingError(
-            f"{labels}: too few rows or clusters, {len(gradients)}, to judge the error of {rank} parameters."
-        )
-    bread = np.eye(rank)
+    centre = -loss.value_and_grad(anchor)[1] @ root if minimum.edge.any() else np.zeros(rank)
+    meat, bread = find_meat(loss, anchor, root, centre, method), np.eye(rank)
     if not minimum.quadratic and not minimum.edge.any():
         bread = root.T @ loss.hessian(anchor) @ root
         if not np.linalg.eigvalsh(bread).min() > 0:
-            raise ScoreMatchingError(
-                f"{labels}: the optimizer converged to a saddle. Start elsewhere with init=."
+            raise Uncalibrated(
+                f"{loss.label}: the optimizer converged to a saddle. Start elsewhere with init=."
             )
-    meat = gradients.T @ gradients * len(gradients) / (len(gradients) - rank)
     inverse = np.linalg.inv(bread)
-    if method == "auto":
-        values = np.linalg.eigvalsh(meat)
-        method = "sandwich" if len(gradients) > 4 * rank and values[0] > 1e-14 * values[-1] else "temperature"
-    if method == "temperature":
-        meat = bread * np.trace(inverse @ meat) / rank
-    return Sandwich(anchor, spectrum, centre, inverse @ meat @ inverse, method)
+    matrix = bread * np.trace(inverse @ meat.matrix) / rank if method == "temperature" else meat.matrix
+    return Sandwich(anchor, spectrum, centre, inverse @ matrix @ inverse, meat.method, meat.freedom)
+
+
+def _require_finite_estimate(loss: Loss, anchor: np.ndarray) -> None:
+    """On discrete data the loss flattens out where some conditional probabilities go to zero."""
+    flat = Spectrum.of(loss.flat_gram(anchor))
+    ratios, vectors = np.linalg.eigh(flat.inverse_root.T @ loss.gram(anchor)[0] @ flat.inverse_root)
+    lost, directions = ratios < 1e-10, flat.inverse_root @ vectors
+    if lost.any():
+        spread = np.square(loss.unit_gradients(anchor, 0 * anchor) @ directions[:, ~lost]).sum(0)
+        shares = np.square(directions[:, lost] * flat.scale[:, None]).sum(1)
+        raise Uncalibrated(
+            f"{loss.label}: the estimate of {loss.program.names(shares > 1e-4 * shares.max())} is infinite, "
+            "because some combination of states never occurs in the data. Give it a prior.",
+            temperature=float(1 / np.mean(spread / ratios[~lost])) if spread.any() else None,
+        )

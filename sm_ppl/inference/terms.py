@@ -89,13 +89,49 @@ class Term:
         """Each row's gradient at ``point + step``, had the log density been linear in the parameters."""
         return self._row_gradients(point, step)[0].T
 
+    def responses(self, point: np.ndarray, directions: np.ndarray) -> np.ndarray:
+        """The squared change of each row's features along that row's own direction."""
+        total = 0.0
+        for place, columns, _ in self._feature_columns.batches(point):
+            total = total + np.einsum("prk,rp->rk", columns, directions[:, place])
+        return self.backend.numpy(self.count) * np.square(total).sum(1)
+
+    def reach(self, point: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each parameter, about how many rows' scores it moves, and how many rows' densities."""
+        count, backend = self.backend.numpy(self.count), self.backend
+        others = backend.array(np.random.default_rng(0).permutation(backend.numpy(self.x)))
+
+        def contrast(point: Array) -> Array:
+            log_density = self.block.log_density(self.program.at(point))
+            return log_density(self.x) - log_density(others)
+
+        def rows(sizes: np.ndarray) -> np.ndarray:
+            shares = count * sizes / np.maximum((count * sizes).max(1, keepdims=True), 1e-300)
+            return shares.sum(1) ** 2 / np.maximum(np.square(shares).sum(1), 1)
+
+        scores, totals = [], []
+        for _, columns, features in self._feature_columns.batches(point):
+            scores.append(rows(np.square(columns).sum(2)))
+            totals.append(np.square(columns).sum((1, 2)) / max(np.square(features).sum(), 1e-300))
+        levels = Columns(backend, lambda p: backend.linearize(contrast, p)[::-1], self.cost)(point)[0]
+        # Rounding is all that is left of a change that cancels.
+        levels = np.square(np.nan_to_num(levels) * (np.abs(levels) > 1e-12))
+        return np.concatenate(scores) * (np.concatenate(totals) > 1e-20 * levels.mean(1)), rows(levels)
+
+    def _row_features(self, point: Array) -> Array:
+        raw = self.raw_features(self.program.at(point))
+        return self.whiten(raw, self.backend.stop_gradient(raw))
+
+    @cached_property
+    def _feature_columns(self) -> Columns:
+        cost = len(self.x) * self.block.width**2
+        return Columns(
+            self.backend, lambda point: self.backend.linearize(self._row_features, point)[::-1], cost
+        )
+
     @cached_property
     def _row_gradients(self) -> Columns:
-        backend, program = self.backend, self.program
-
-        def features(point: Array) -> Array:
-            raw = self.raw_features(program.at(point))
-            return self.whiten(raw, backend.stop_gradient(raw))
+        backend, program, features = self.backend, self.program, self._row_features
 
         def linearized(point: Array, step: Array) -> tuple[Function, Array]:
             shift = backend.linearize(features, point)[1](step)

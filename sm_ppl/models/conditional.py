@@ -1,6 +1,8 @@
 """A block's density at fixed parameters, as a function that takes any batch of points."""
 
+from collections.abc import Mapping
 from contextlib import suppress
+from copy import copy
 from dataclasses import replace
 from math import prod
 
@@ -36,6 +38,12 @@ class Conditional:
         self.run = single or run
         shared = single is not None or self._is_shared()
         self.batch_shape = () if shared else block.row_shape(run)
+
+    def at(self, values: Mapping[str, Array]) -> "Conditional":
+        """The density at other values of the parameters. Which rows share one stays as it was found."""
+        moved = copy(self)
+        moved.run = self.run.program.run(values)
+        return moved
 
     def log_density(self, x: Array) -> Array:
         """The log densities of points of shape ``(..., *batch_shape, width)``."""

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,13 @@ from sm_ppl.models.site import Site
 
 Choose = Callable[[Site], Array]
 """Gives the value of a param, sample or plate site, or None to leave it to the host."""
+
+
+class Nuts(NamedTuple):
+    warmup: int
+    draws: int
+    target_accept: float
+    seed: int
 
 
 @dataclass(frozen=True)
@@ -78,7 +85,7 @@ class Host(ABC):
 
     @abstractmethod
     def nuts(
-        self, log_density: Function, start: np.ndarray, warmup: int, draws: int, seed: int, record: Function
+        self, log_density: Function, start: np.ndarray, settings: Nuts, record: Function
     ) -> tuple[dict[str, np.ndarray], str]:
         """Run NUTS from each row of `start`, and return ArviZ's statistics and the route taken.
 

@@ -13,7 +13,7 @@ from numpyro.primitives import Messenger
 from sm_ppl.backends import Array, Function
 from sm_ppl.backends.jax import Jax
 from sm_ppl.errors import ScoreMatchingError
-from sm_ppl.models.host import Choose, Host
+from sm_ppl.models.host import Choose, Host, Nuts
 from sm_ppl.models.site import Plate, Site
 from sm_ppl.numpyro.distributions import Unnormalized
 from sm_ppl.numpyro.nuts import run_nuts
@@ -67,9 +67,9 @@ class NumPyro(Host):
         return self.backend.compile(lambda *all: jax.lax.map(lambda each: function(*each), all))(keys, *args)
 
     def nuts(
-        self, log_density: Function, start: np.ndarray, warmup: int, draws: int, seed: int, record: Function
+        self, log_density: Function, start: np.ndarray, settings: Nuts, record: Function
     ) -> tuple[dict[str, np.ndarray], str]:
-        return run_nuts(self.backend, log_density, start, warmup, draws, seed, record)
+        return run_nuts(self.backend, log_density, start, settings, record)
 
 
 HOST = NumPyro(Jax())

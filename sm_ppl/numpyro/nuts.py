@@ -7,6 +7,7 @@ import numpy as np
 from numpyro.infer.hmc import hmc
 
 from sm_ppl.backends import Backend, Function
+from sm_ppl.models.host import Nuts
 
 _BLOCK = 50
 
@@ -15,16 +16,20 @@ def run_nuts(
     backend: Backend,
     log_density: Function,
     start: np.ndarray,
-    warmup: int,
-    draws: int,
-    seed: int,
+    settings: Nuts,
     record: Function,
 ) -> tuple[dict[str, np.ndarray], str]:
+    warmup, draws, target_accept, seed = settings
     initialize, transition = hmc(lambda position: -log_density(position), algo="NUTS")
 
     def first_state(position: Any, seed: Any) -> Any:
         return initialize(
-            position, warmup, step_size=0.5, trajectory_length=None, rng_key=jax.random.key(seed)
+            position,
+            warmup,
+            step_size=0.5,
+            target_accept_prob=target_accept,
+            trajectory_length=None,
+            rng_key=jax.random.key(seed),
         )
 
     def step(state: Any, *_: Any) -> Any:

@@ -81,10 +81,13 @@ class Objective(ABC):
         Whether `outer` is half the squared norm.
     discrete : bool
         Whether it is for discrete columns.
+    second_order : bool
+        Whether it takes second derivatives in the data, and so needs a density without kinks.
     """
 
     quadratic = True
     discrete = False
+    second_order = False
     uses_scales = False
     robust = False
     features_per_column = 1
@@ -95,6 +98,10 @@ class Objective(ABC):
     def objection(self, support: Support) -> str | None:
         """Why this objective is not valid on a support of its kind, and which to use, if it is not."""
         return None
+
+    def weights(self, density: Density, x: Array) -> Array:
+        """The weight of each entry of the data."""
+        return density.backend.xp.ones_like(x)
 
     def noise_shape(self, rows: int, width: int) -> tuple[int, ...]:
         """The shape of the noise, with rows on the first axis."""

@@ -47,9 +47,13 @@ class Mixed(Objective):
     def __init__(self, smooth: Objective, stepped: Objective, discrete: np.ndarray) -> None:
         self.smooth, self.stepped, self.columns = smooth, stepped, discrete
         self.uses_scales, self.robust = smooth.uses_scales, smooth.robust
+        self.second_order = smooth.second_order
 
     def __repr__(self) -> str:
         return f"{self.smooth} + {self.stepped}"
+
+    def weights(self, density: Density, x: Array) -> Array:
+        return self.smooth.weights(*density.restrict(x, ~self.columns))
 
     def noise_shape(self, rows: int, width: int) -> tuple[int, ...]:
         return self.smooth.noise_shape(rows, int((~self.columns).sum()))

@@ -17,6 +17,8 @@ Weight: TypeAlias = Literal["auto", "robust"] | Function | None
 class Weighted(Objective):
     """The loss ``sum_j h_j (d_j s_j + s_j^2 / 2) + (d_j h_j) s_j``, up to how the trace is found."""
 
+    second_order = True
+
     def __init__(self, weight: Weight) -> None:
         self.weight, self.uses_scales = weight, isinstance(weight, str)
         self.robust = self.uses_scales and weight == "robust"

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map
 from sm_ppl.backends import Array, Function
 from sm_ppl.backends.torch import Torch, stack
 from sm_ppl.backends.torch_dtypes import Promote
-from sm_ppl.models.host import Choose, Host
+from sm_ppl.models.host import Choose, Host, Nuts
 from sm_ppl.models.site import Plate, Site
 from sm_ppl.pyro.distributions import Unnormalized
 from sm_ppl.pyro.nuts import run_nuts
@@ -82,9 +82,9 @@ class Pyro(Host):
             return stack([function(None, *tree_map(lambda x, i=i: x[i], args)) for i in range(count)])
 
     def nuts(
-        self, log_density: Function, start: np.ndarray, warmup: int, draws: int, seed: int, record: Function
+        self, log_density: Function, start: np.ndarray, settings: Nuts, record: Function
     ) -> tuple[dict[str, np.ndarray], str]:
-        return run_nuts(self.backend, log_density, start, warmup, draws, seed, record)
+        return run_nuts(self.backend, log_density, start, settings, record)
 
 
 HOST = Pyro(Torch())

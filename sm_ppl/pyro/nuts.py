@@ -5,6 +5,7 @@ import nutpie
 from nutpie.compiled_pyfunc import from_pyfunc
 
 from sm_ppl.backends import Backend, Function
+from sm_ppl.models.host import Nuts
 
 _STATISTICS = {
     "diverging": "diverging",
@@ -21,11 +22,10 @@ def run_nuts(
     backend: Backend,
     log_density: Function,
     start: np.ndarray,
-    warmup: int,
-    draws: int,
-    seed: int,
+    settings: Nuts,
     record: Function,
 ) -> tuple[dict[str, np.ndarray], str]:
+    warmup, draws, target_accept, seed = settings
     compiled = backend.compile(backend.value_and_grad(log_density))
     both = backend.on_numpy(compiled)
 
@@ -52,7 +52,14 @@ def run_nuts(
         )
         # Blocking would swallow Ctrl-C and return a short chain.
         sampler = nutpie.sample(
-            model, draws=draws, tune=warmup, chains=1, seed=seed + chain, progress_bar=False, blocking=False
+            model,
+            draws=draws,
+            tune=warmup,
+            target_accept=target_accept,
+            chains=1,
+            seed=seed + chain,
+            progress_bar=False,
+            blocking=False,
         )
         try:
             stats = sampler.wait()["sample_stats"]

@@ -30,6 +30,8 @@ class Fit:
         How the standard errors were found.
     description : str
         The objective and the data.
+    flaw : str or None
+        Why the fitted density cannot be normalized, if it cannot.
     """
 
     params: dict[str, Array]
@@ -37,6 +39,7 @@ class Fit:
     converged: bool
     calibration: str
     description: str
+    flaw: str | None
     _run: Run = field(kw_only=True)
     _structure: Structure = field(kw_only=True)
     _labels: Labels = field(kw_only=True)
@@ -79,4 +82,4 @@ class Fit:
 
     def __repr__(self) -> str:
         table = self.summary().to_string(float_format="{:.5g}".format, max_rows=200)
-        return f"{self.description}; standard errors: {self.calibration}\n{table}"
+        return f"{self.description}; standard errors: {self.calibration}\n{table}\n{self.flaw or ''}".strip()

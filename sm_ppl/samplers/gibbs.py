@@ -7,7 +7,6 @@ import numpy as np
 from sm_ppl.backends import Array, Backend, Function
 from sm_ppl.supports import Support
 from sm_ppl.supports.integers import MAX_CATEGORIES
-from sm_ppl.supports.product import pieces_of
 
 _WINDOW = 8
 
@@ -22,9 +21,7 @@ class Bounds(NamedTuple):
 
     @classmethod
     def of(cls, support: Support, width: int) -> "Bounds":
-        lower, upper = np.zeros((2, width))
-        for piece, columns in pieces_of(support, width):
-            lower[list(columns)], upper[list(columns)] = piece.lower, piece.upper
+        lower, upper = support.limits(width)
         states = upper - lower + 1
         few = states <= MAX_CATEGORIES
         return cls(

@@ -7,8 +7,8 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from sm_ppl.backends import Array, Function
-from sm_ppl.errors import ScoreMatchingError, require_count
-from sm_ppl.models.host import Host
+from sm_ppl.errors import ScoreMatchingError, recovering, require_count
+from sm_ppl.models.host import Host, Nuts
 from sm_ppl.samplers.chains import Chains, Record, concatenate
 from sm_ppl.samplers.langevin import multiply, unadjusted
 from sm_ppl.samplers.space import Space
@@ -29,11 +29,14 @@ class Plan:
     num_warmup: int
     num_chains: int
     progress: bool | None
+    target_accept: float = 0.8
 
     def __post_init__(self) -> None:
         require_count("num_samples", self.num_samples)
         require_count("num_warmup", self.num_warmup)
         require_count("num_chains", self.num_chains)
+        if not 0 < self.target_accept < 1:
+            raise ScoreMatchingError(f"target_accept={self.target_accept!r} is not valid: it lies in (0, 1).")
 
 
 class Draws(NamedTuple):
@@ -72,17 +75,21 @@ def run_chains(
     chains = Chains(space, lifted, rng, block=int(np.clip(5e6 // start.size, 2, 25)))
     if plan.method != "nuts" or root is None:
         chains.place(start)
-    if plan.method != "nuts":
-        if root is not None:
-            chains.precondition(root)
-        draws = _own_kernels(chains, plan)
-    else:
-        if root is None:
-            # The hosts' own adaptation is diagonal and assumes scales near one.
-            chains.warm_up(_PILOT_STEPS, lambda _: None)
-            start, root = chains.position, chains.root
-        draws = _nuts(host, lambda z: lifted(z, None, ()), start, root, plan, rng)
-    draws = draws._replace(positions=space.rows(draws.positions))
+
+    def in_rows(draws: Draws) -> Draws:
+        return draws._replace(positions=space.rows(draws.positions))
+
+    with recovering(lambda draws: draws and in_rows(draws)):
+        if plan.method != "nuts":
+            if root is not None:
+                chains.precondition(root)
+            draws = in_rows(_own_kernels(chains, plan))
+        else:
+            if root is None:
+                # The hosts' own adaptation is diagonal and assumes scales near one.
+                chains.warm_up(_PILOT_STEPS, lambda _: None)
+                start, root = chains.position, chains.root
+            draws = in_rows(_nuts(host, lambda z: lifted(z, None, ()), start, root, plan, rng))
     if not np.isfinite(draws.positions).all() or not np.isfinite(draws.stats["lp"]).all():
         raise ScoreMatchingError(
             f"method='{plan.method}' gave draws that are not finite. Check that the density can be normalized; "
@@ -104,7 +111,12 @@ def _own_kernels(chains: Chains, plan: Plan) -> Draws:
             records.append(record)
             bar.update(len(record["lp"]))
 
-        chains.draw(plan.num_samples, thinning, keep)
+        with recovering(lambda _: _summarize(records, thinning, chains.route) if records else None):
+            chains.draw(plan.num_samples, thinning, keep)
+    return _summarize(records, thinning, chains.route)
+
+
+def _summarize(records: list[Record], thinning: int, route: str) -> Draws:
     record = {name: values.swapaxes(0, 1) for name, values in concatenate(records).items()}
     summaries = {
         "lp": np.sum,
@@ -119,7 +131,7 @@ def _own_kernels(chains: Chains, plan: Plan) -> Draws:
         **stats,
         "n_steps": np.full(stats["lp"].shape, thinning),
     }
-    return Draws(record["position"], stats, chains.route)
+    return Draws(record["position"], stats, route)
 
 
 def _nuts(
@@ -139,15 +151,25 @@ def _nuts(
     inverse = 1 / root if root.ndim == 2 else np.linalg.inv(root)
     first = multiply(np, inverse, start - centre).reshape(len(start), -1)
     found: list[list[np.ndarray]] = [[] for _ in start]
-    with progress_bar(plan.progress, "nuts", len(start) * (plan.num_warmup + plan.num_samples)) as bar:
+
+    def positions(chains: list[np.ndarray]) -> np.ndarray:
+        z = np.stack(chains)
+        moves = multiply(np, root, z.reshape(-1, *centre.shape[1:]))
+        return (centre + moves).reshape(*z.shape[:2], *centre.shape[1:])
+
+    def so_far(_: None) -> Draws | None:
+        """The finished chains, or else what there is of the first."""
+        chains = [np.concatenate(chain)[plan.num_warmup :] for chain in found if chain]
+        chains = [chain for chain in chains if len(chain) == len(chains[0]) > 0]
+        return Draws(positions(chains), {}, "interrupted") if chains else None
+
+    total = len(start) * (plan.num_warmup + plan.num_samples)
+    with recovering(so_far), progress_bar(plan.progress, "nuts", total) as bar:
 
         def keep(chain: int, positions: np.ndarray) -> None:
             found[chain].append(positions)
             bar.update(len(positions))
 
-        stats, route = host.nuts(
-            whitened, first, plan.num_warmup, plan.num_samples, int(rng.integers(2**31)), keep
-        )
-    z = np.stack([np.concatenate(chain)[plan.num_warmup :] for chain in found])
-    positions = centre + multiply(np, root, z.reshape(-1, *centre.shape[1:]))
-    return Draws(positions.reshape(*z.shape[:2], *centre.shape[1:]), stats, route)
+        settings = Nuts(plan.num_warmup, plan.num_samples, plan.target_accept, int(rng.integers(2**31)))
+        stats, route = host.nuts(whitened, first, settings, keep)
+    return Draws(positions([np.concatenate(chain)[plan.num_warmup :] for chain in found]), stats, route)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sm_ppl.backends import Array, Backend, Function
+from sm_ppl.supports.grids import Grid, line, tensor
 
 ROUNDING = 5e-3
 """How far a norm or a sum may be from one, so that data printed to three decimals is accepted."""
@@ -62,11 +63,36 @@ class Support(ABC):
         """Which columns are discrete."""
         return np.zeros(width, bool)
 
-    def scales(self, backend: Backend, x: np.ndarray, robust: bool) -> Scales:
-        """Each spread is in units that give a Gaussian its standard deviation."""
-        centre = np.median(x, axis=0)
-        mean, median = np.abs(x - centre).mean(0), np.median(np.abs(x - centre), axis=0)
-        spread = np.where(robust & (median > 0), 1.4826 * median, np.sqrt(np.pi / 2) * mean)
+    def limits(self, width: int) -> np.ndarray:
+        """Each column's lower and upper bound, of shape (2, width), infinite where it may run off."""
+        return np.outer([-np.inf, np.inf], np.ones(width))
+
+    def period(self, width: int) -> np.ndarray:
+        """What can be added to each column without changing the point."""
+        return np.zeros(width)
+
+    def approach(self, x: np.ndarray, side: np.ndarray, share: float) -> np.ndarray:
+        """Move the entries where `side` is -1 or 1 to `share` of their distance from that edge."""
+        return x
+
+    def grid(self, backend: Backend, x: np.ndarray, level: int, local: bool) -> Grid | None:
+        """A quadrature rule for densities that suit the rows `x`, finer at each level, or None."""
+        grid = tensor(line(z, level, local) for z in self.to_free(x).T)
+        if grid is None:
+            return None
+        points, extra = map(backend.numpy, self.from_free(backend, backend.array(grid.points)))
+        return Grid(points, grid.log_weights + extra)
+
+    def scales(self, backend: Backend, x: np.ndarray, robust: bool, average: Function) -> Scales:
+        """Each spread is in units that give a Gaussian its standard deviation.
+
+        `x` may be a sample of the rows, and ``average(f)`` is the mean of ``f(rows)`` over all of them.
+        """
+        centre, mean = np.median(x, axis=0), average(lambda y: y)
+        spread = np.sqrt(np.pi / 2) * average(lambda y: np.abs(y - mean))
+        if robust:
+            median = np.median(np.abs(x - centre), axis=0)
+            spread = np.where(median > 0, 1.4826 * median, spread)
         return Scales(centre, spread, spread)
 
     def typical(self, backend: Backend, width: int) -> np.ndarray:

@@ -29,6 +29,14 @@ class Box(Continuous):
             -1
         )
 
+    def limits(self, width: int) -> np.ndarray:
+        return np.outer([self.lower, self.upper], np.ones(width))
+
+    def approach(self, x: np.ndarray, side: np.ndarray, share: float) -> np.ndarray:
+        edge = np.where(side < 0, self.lower, self.upper)
+        edge = np.where(np.isfinite(edge) & (side != 0), edge, x)
+        return edge + share * (x - edge)
+
     def weight(self, backend: Backend, x: Array, scales: Scales) -> Array:
         weight = scales.spread**2
         for bound, distance in ((self.lower, x - self.lower), (self.upper, self.upper - x)):

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sm_ppl.backends import Array, Backend
+from sm_ppl.backends import Array, Backend, Function
 from sm_ppl.supports.base import Continuous, Scales
+from sm_ppl.supports.grids import Grid, circle, tensor
 from sm_ppl.supports.sphere import radial_log_density
 
 
@@ -22,8 +23,17 @@ class Circular(Continuous):
     def contains(self, backend: Backend, x: np.ndarray) -> np.ndarray:
         return np.isfinite(x).all(-1)
 
-    def scales(self, backend: Backend, x: np.ndarray, robust: bool) -> Scales:
-        mean = np.exp(1j * x).mean(0)
+    def limits(self, width: int) -> np.ndarray:
+        return np.outer([-np.pi, np.pi], np.ones(width))
+
+    def period(self, width: int) -> np.ndarray:
+        return np.full(width, 2 * np.pi)
+
+    def grid(self, backend: Backend, x: np.ndarray, level: int, local: bool) -> Grid | None:
+        return tensor([circle(level)] * x.shape[1])
+
+    def scales(self, backend: Backend, x: np.ndarray, robust: bool, average: Function) -> Scales:
+        mean = average(lambda y: np.exp(1j * y))
         spread = np.sqrt(np.maximum(1 - np.abs(mean) ** 2, 0))
         return Scales(np.angle(mean), spread, spread)
 

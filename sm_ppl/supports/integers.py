@@ -6,6 +6,7 @@ import numpy as np
 
 from sm_ppl.backends import Array, Backend
 from sm_ppl.supports.base import Support
+from sm_ppl.supports.grids import MAX_NODES, Grid, tensor
 
 MAX_CATEGORIES = 32
 """With more states than this, a coordinate is compared only with the next one up and down."""
@@ -32,6 +33,17 @@ class Integers(Support):
 
     def discrete(self, width: int) -> np.ndarray:
         return np.ones(width, bool)
+
+    def limits(self, width: int) -> np.ndarray:
+        return np.outer([self.lower, self.upper], np.ones(width))
+
+    def grid(self, backend: Backend, x: np.ndarray, level: int, local: bool) -> Grid | None:
+        def states(column: np.ndarray) -> Grid | None:
+            margin = np.ceil((MAX_CATEGORIES + 4 * column.std()) * 2**level)
+            low, high = max(column.min() - margin, self.lower), min(column.max() + margin, self.upper)
+            return Grid.even(np.arange(low, high + 1.0), 1) if high - low < MAX_NODES else None
+
+        return tensor(map(states, x.T))
 
     def typical(self, backend: Backend, width: int) -> np.ndarray:
         return np.full(width, float(np.clip(1, self.lower, self.upper)))

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from sm_ppl.backends import Array, Backend
+from sm_ppl.backends import Array, Backend, Function
 from sm_ppl.supports.base import Continuous, Scales, Support
+from sm_ppl.supports.grids import Grid, tensor
 
 Piece = tuple[Any, tuple[int, ...]]
 
@@ -84,8 +85,24 @@ class Product(Continuous):
     def discrete(self, width: int) -> np.ndarray:
         return self._merge(np, [support.discrete(len(columns)) for support, columns in self._each()])
 
-    def scales(self, backend: Backend, x: np.ndarray, robust: bool) -> Scales:
-        each = [support.scales(backend, x[..., columns], robust) for support, columns in self._each()]
+    def limits(self, width: int) -> np.ndarray:
+        return self._merge(np, [support.limits(len(columns)) for support, columns in self._each()])
+
+    def period(self, width: int) -> np.ndarray:
+        return self._merge(np, [support.period(len(columns)) for support, columns in self._each()])
+
+    def approach(self, x: np.ndarray, side: np.ndarray, share: float) -> np.ndarray:
+        return self._merge(np, [s.approach(x[..., c], side[..., c], share) for s, c in self._each()])
+
+    def grid(self, backend: Backend, x: np.ndarray, level: int, local: bool) -> Grid | None:
+        grid = tensor(support.grid(backend, x[:, columns], level, local) for support, columns in self._each())
+        return grid and grid._replace(points=self._merge(np, [grid.points]))
+
+    def scales(self, backend: Backend, x: np.ndarray, robust: bool, average: Function) -> Scales:
+        each = [
+            support.scales(backend, x[:, c], robust, lambda f, c=c: average(lambda y: f(y[:, c])))
+            for support, c in self._each()
+        ]
         return Scales(*(self._merge(np, field) for field in zip(*each, strict=True)))
 
     def typical(self, backend: Backend, width: int) -> np.ndarray:

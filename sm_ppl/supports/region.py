@@ -47,14 +47,19 @@ class Region(Continuous):
     def outline(self, backend: Backend, x: np.ndarray) -> object:
         return backend.numpy(self.depth(backend, backend.array(x))).tobytes()
 
-    def scales(self, backend: Backend, x: np.ndarray, robust: bool) -> Scales:
-        depth = backend.numpy(self.depth(backend, backend.array(x)))[:, None]
-        spread = super().scales(backend, depth, robust).spread
+    def grid(self, backend: Backend, x: np.ndarray, level: int, local: bool) -> None:
+        return None
+
+    def scales(self, backend: Backend, x: np.ndarray, robust: bool, average: Function) -> Scales:
+        def depth(rows: np.ndarray) -> np.ndarray:
+            return backend.numpy(self.depth(backend, backend.array(rows)))[:, None]
+
+        spread = super().scales(backend, depth(x), robust, lambda f: average(lambda y: f(depth(y)))).spread
         if not spread > 0:
             raise ScoreMatchingError(
                 "region(inside) is the same for every row. It must fall to zero at the edge."
             )
-        return super().scales(backend, x, robust)._replace(depth=np.full(x.shape[1], spread[0]))
+        return super().scales(backend, x, robust, average)._replace(depth=np.full(x.shape[1], spread[0]))
 
     def weight(self, backend: Backend, x: Array, scales: Scales) -> Array:
         return scales.spread**2 * taper(self.depth(backend, x)[..., None], scales.depth)

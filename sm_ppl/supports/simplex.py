@@ -12,11 +12,20 @@ from sm_ppl.supports.base import ROUNDING, Continuous, Scales
 class Simplex(Continuous):
     """Non-negative parts that sum to one. Derivatives are taken in log-ratios, so they stay finite at zeros."""
 
+    has_edge = True
+
     def __str__(self) -> str:
         return "the simplex"
 
     def contains(self, backend: Backend, x: np.ndarray) -> np.ndarray:
         return (x >= 0).all(-1) & (np.abs(x.sum(-1) - 1) < ROUNDING)
+
+    def limits(self, width: int) -> np.ndarray:
+        return np.outer([0.0, 1.0], np.ones(width))
+
+    def approach(self, x: np.ndarray, side: np.ndarray, share: float) -> np.ndarray:
+        parts = np.maximum(x, 1e-3) * np.where(side < 0, share, 1.0)
+        return parts / parts.sum(-1, keepdims=True)
 
     def weight(self, backend: Backend, x: Array, scales: Scales) -> Array:
         # The taper of a half-line, in the coordinate that moves a part at the speed x (1 - x).

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import gammaln
+from scipy.special import gammaln, roots_legendre
 
-from sm_ppl.backends import Array, Backend
+from sm_ppl.backends import Array, Backend, Function
 from sm_ppl.supports.base import ROUNDING, Continuous, Scales
+from sm_ppl.supports.grids import Grid, circle, tensor
 
 _HOLLOW = 8
 """The power of the radius that keeps chains from the origin, where a direction changes fastest."""
@@ -25,10 +26,27 @@ class Sphere(Continuous):
     def contains(self, backend: Backend, x: np.ndarray) -> np.ndarray:
         return np.abs(np.linalg.norm(x, axis=-1) - 1) < ROUNDING
 
-    def scales(self, backend: Backend, x: np.ndarray, robust: bool) -> Scales:
+    def limits(self, width: int) -> np.ndarray:
+        return np.outer([-1.0, 1.0], np.ones(width))
+
+    def grid(self, backend: Backend, x: np.ndarray, level: int, local: bool) -> Grid | None:
+        if x.shape[1] > 3:
+            return None
+        heights, weights = roots_legendre(12 * 2**level) if x.shape[1] == 3 else (np.zeros(1), np.ones(1))
+        grid = tensor([circle(level), Grid(heights[:, None, None], np.log(weights)[:, None])])
+        if grid is None:
+            return None
+        angle, height = np.moveaxis(grid.points, -1, 0)
+        radius = np.sqrt(1 - height**2)
+        points = np.stack([radius * np.cos(angle), radius * np.sin(angle), height], -1)
+        # The nodes are densest at the poles, so those go on the data's main axis.
+        return grid._replace(points=points[..., : x.shape[1]] @ np.linalg.eigh(x.T @ x)[1].T)
+
+    def scales(self, backend: Backend, x: np.ndarray, robust: bool, average: Function) -> Scales:
         # One spread for all columns, so that a rotation changes nothing.
-        spread = np.full(x.shape[1], np.sqrt(x.var(0).mean()))
-        return Scales(x.mean(0), spread, spread)
+        mean = average(lambda y: y)
+        spread = np.full(x.shape[1], np.sqrt(average(lambda y: (y - mean) ** 2).mean()))
+        return Scales(mean, spread, spread)
 
     def weight_slope(self, backend: Backend, x: Array, scales: Scales) -> Array:
         return backend.xp.zeros_like(x)

@@ -3,9 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
+from sm_ppl.backends import Array
+from sm_ppl.errors import recovering, warn
 from sm_ppl.inference.calibration import require_calibration
 from sm_ppl.inference.estimate import estimate
 from sm_ppl.inference.loss import Loss
+from sm_ppl.inference.tails import find_flaw
 from sm_ppl.models.structure import Names, find_structure
 from sm_ppl.objectives import Objective
 from sm_ppl.results.fit import Fit
@@ -79,13 +84,25 @@ class Fitting(Verb):
         """
         require_calibration(calibration)
         host = self._engine(engine)
-        with host.isolated(), progress_bar(progress, "fit") as bar:
+        points: list[np.ndarray] = []
+
+        def so_far(_: None) -> dict[str, Array] | None:
+            values = program.at(host.backend.array(points[-1])).values if points else None
+            return values and {name: host.backend.export(host.backend.numpy(v)) for name, v in values.items()}
+
+        def tick(point: np.ndarray) -> None:
+            points[:] = [point]
+            bar.update()
+
+        with host.isolated(), recovering(so_far), progress_bar(progress, "fit") as bar:
             program = bind(host, model, args, model_kwargs, params, init)
             structure = find_structure(program, sites, data, support)
             loss = Loss(program, structure, objective, clusters, generator(seed))
-            found = estimate(loss, calibration, bar.update)
+            found = estimate(loss, calibration, tick)
             run, labels = program.at(host.backend.array(found.point)), find_labels(program.probe(0))
-            description = loss.describe()
+            description, flaw = loss.describe(), find_flaw(run, structure)
+        if flaw:
+            warn(f"{flaw} The estimates stand, but the density cannot be sampled.")
         values, stderr = (
             {name: host.backend.export(v) for name, v in d.items()} for d in (found.values, found.stderr)
         )
@@ -95,6 +112,7 @@ class Fitting(Verb):
             True,
             found.calibration,
             description,
+            flaw,
             _run=run,
             _structure=structure,
             _labels=labels,

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from sm_ppl.errors import ScoreMatchingError, require_choice, require_count
+from sm_ppl.errors import ScoreMatchingError, recovering, require_choice, require_count
 from sm_ppl.inference.calibration import calibrate, require_calibration
 from sm_ppl.inference.draws import guide_draws, require_room_for, site_values
 from sm_ppl.inference.loss import Loss
@@ -18,7 +18,7 @@ from sm_ppl.objectives import Objective
 from sm_ppl.results.arviz import dataset, stored_name, to_arviz
 from sm_ppl.results.diagnostics import diagnose
 from sm_ppl.results.labels import Labels, find_labels
-from sm_ppl.samplers.run import Plan, progress_bar
+from sm_ppl.samplers.run import Draws, Plan, progress_bar
 from sm_ppl.verbs.base import Verb, bind, bind_trained, generator
 
 
@@ -31,6 +31,7 @@ class Posteriors(Verb):
         num_samples: int = 1000,
         num_warmup: int = 500,
         num_chains: int = 4,
+        target_accept: float = 0.8,
         objective: Objective | None = None,
         sites: Names = None,
         data: Names = None,
@@ -54,6 +55,8 @@ class Posteriors(Verb):
         method : {"nuts", "mala"}, optional
         num_samples, num_warmup, num_chains : int, optional
             Draws and warm-up steps for each chain, and the number of chains.
+        target_accept : float, optional
+            For NUTS. Raise it where there are divergences.
         params : dict, optional
             A value for each param site. In Pyro they default to the param store.
         seed : int, optional
@@ -75,19 +78,28 @@ class Posteriors(Verb):
         require_choice("method", method, ("nuts", "mala"))
         require_calibration(calibration)
         host, rng = self._engine(engine), generator(seed)
-        plan = Plan(method, num_samples, num_warmup, num_chains, progress)
+        plan = Plan(method, num_samples, num_warmup, num_chains, progress, target_accept)
         with host.isolated():
-            with progress_bar(progress, "calibration") as bar:
+            with recovering(lambda _: None), progress_bar(progress, "calibration") as bar:
                 program = _with_latents(bind_trained(host, model, args, model_kwargs, params, init=init))
                 structure = find_structure(program, sites, data, support)
                 require_room_for(program.probe(0), num_chains * num_samples)
                 loss = Loss(program, structure, objective, clusters, rng)
-                posterior = Posterior(loss, calibrate(loss, calibration, bar.update), jacobian=True)
-            draws = posterior.sample(plan, rng, lambda: None)
-            points = {"point": draws.positions.reshape(num_chains * num_samples, -1)}
-            values = site_values(program, lambda draw: program.at(draw["point"]), points)
-            attrs = {"method": method, "engine": draws.route, "calibration": posterior.calibration.method}
-            groups = _groups(program, structure, values, num_chains, objective=loss.describe(), **attrs)
+                posterior = Posterior(
+                    loss, calibrate(loss, calibration, lambda _: bar.update()), jacobian=True
+                )
+
+            def groups_of(draws: Draws, calibrated: str) -> dict[str, Any]:
+                points = {"point": draws.positions.reshape(-1, len(program.start))}
+                values = site_values(program, lambda draw: program.at(draw["point"]), points)
+                attrs = {"method": method, "engine": draws.route, "calibration": calibrated}
+                return _groups(
+                    program, structure, values, len(draws.positions), objective=loss.describe(), **attrs
+                )
+
+            with recovering(lambda draws: draws and to_arviz(groups_of(draws, posterior.calibration.method))):
+                draws, calibrated = posterior.settle(lambda each: each.sample(plan, rng))
+            groups = groups_of(draws, calibrated)
         latents = groups["posterior"][[stored_name(parameter.name) for parameter in program.parameters]]
         groups["posterior"].attrs.update(diagnose(latents, draws.stats["diverging"]))
         return to_arviz({**groups, "sample_stats": dataset(draws.stats, Labels())})
@@ -180,7 +192,9 @@ class Posteriors(Verb):
             structure = find_structure(program, sites, data, support)
             loss = Loss(program, structure, objective, clusters, generator(seed))
             remedy = "Call score_matched again with the new ones."
-            matched = Calibrated(program, structure, calibrate(loss, calibration, bar.update), remedy)
+            matched = Calibrated(
+                program, structure, calibrate(loss, calibration, lambda _: bar.update()), remedy
+            )
         matched.rebuild = partial(self.score_matched, model, *args, **options)
         return matched
 

@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from sm_ppl.errors import ScoreMatchingError, require_choice
+from sm_ppl.errors import ScoreMatchingError, recovering, require_choice
 from sm_ppl.inference.predictive import predict
+from sm_ppl.inference.tails import require_normalizable
 from sm_ppl.models.score_model import ScoreModel
 from sm_ppl.models.structure import Names, find_structure
 from sm_ppl.results.arviz import by_site, dataset, groups_of, to_arviz
 from sm_ppl.results.diagnostics import diagnose
 from sm_ppl.results.labels import Labels, find_labels
-from sm_ppl.samplers.run import Plan, run_chains
+from sm_ppl.samplers.run import Draws, Plan, run_chains
 from sm_ppl.verbs.base import Verb, bind_trained, generator
 
 
@@ -61,20 +62,30 @@ class Sampling(Verb):
         methods = target.block.support.methods
         method = method or ("mala" if rows > 1 and methods[0] == "nuts" else methods[0])
         require_choice("method", method, methods)
-        plan = Plan(method, num_samples, num_warmup, num_chains, progress)
+        # In the coordinates that remove an edge, light tails become very steep.
+        steep = getattr(target.block.support, "has_edge", False)
+        plan = Plan(method, num_samples, num_warmup, num_chains, progress, 0.95 if steep else 0.8)
         index = (
             np.arange(rows) if target.batch_shape else rng.integers(len(target.points), size=(num_chains, 1))
         )
         start = np.broadcast_to(target.points[index], (num_chains, rows, target.points.shape[1]))
-        with host.isolated():
-            draws = run_chains(host, target.block.support, target.log_density, start, plan, rng)
+
+        def posterior_of(draws: Draws) -> Any:
             labels = find_labels(target.whole)
-        values = target.block.export(draws.positions, (num_chains, num_samples, *target.batch_shape))
-        labels.dims = {
-            name: labels.dims[name][len(labels.dims[name]) - value.ndim + 2 :]
-            for name, value in values.items()
-        }
-        posterior = dataset(values, labels, method=method, engine=draws.route)
+            values = target.block.export(draws.positions, (*draws.positions.shape[:2], *target.batch_shape))
+            labels.dims = {
+                name: labels.dims[name][len(labels.dims[name]) - value.ndim + 2 :]
+                for name, value in values.items()
+            }
+            return dataset(values, labels, method=method, engine=draws.route)
+
+        with (
+            host.isolated(),
+            recovering(lambda draws: draws and to_arviz({"posterior": posterior_of(draws)})),
+        ):
+            require_normalizable(target)
+            draws = run_chains(host, target.block.support, target.log_density, start, plan, rng)
+            posterior = posterior_of(draws)
         posterior.attrs.update(diagnose(posterior, draws.stats["diverging"]))
         return to_arviz({"posterior": posterior, "sample_stats": dataset(draws.stats, Labels())})
 

@@ -1,0 +1,90 @@
+"""How often nominal 90% intervals hold the truth, under the default calibration and two others."""
+
+import argparse
+import warnings
+from functools import partial
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import torch
+from laws import LAWS
+from scipy import stats
+
+import sm_ppl.pyro as sm
+
+CALIBRATIONS = ("auto", 1.0, "temperature")
+GROUPS = 10
+
+
+def regression(design, y):
+    t = pyro.param("t", torch.tensor([0.0, 0, 0, 0, 0]))
+    with pyro.plate("rows", len(y)):
+        pyro.sample("y", dist.StudentT(5.0, design @ t[:4], t[4].exp()), obs=y)
+
+
+def draw_regression(rng, rows):
+    design, truth = np.c_[np.ones(rows), rng.normal(size=(rows, 3)) * [1, 10, 0.1]], np.array([1, 2, 0.1, -5, 0])
+    return (design, design @ truth[:4] + rng.standard_t(5, rows)), truth
+
+
+def hierarchy(group, x):
+    mean, spread = pyro.sample("mean", dist.Normal(0.0, 0.5)), pyro.sample("spread", dist.LogNormal(-1.0, 0.3))
+    with pyro.plate("groups", GROUPS):
+        t = pyro.deterministic("t", mean + spread * pyro.sample("z", dist.Normal(0.0, 1.0)))
+    with pyro.plate("rows", len(x)):
+        pyro.sample("x", sm.Unnormalized(lambda y: 3 * torch.cos(y - t[group]), support=sm.circular), obs=x)
+
+
+def draw_hierarchy(rng, rows):
+    group, truth = np.arange(rows) % GROUPS, rng.normal(rng.normal(0, 0.5), rng.lognormal(-1, 0.3), GROUPS)
+    return (group, rng.vonmises(truth[group], 3)), truth
+
+
+def by_fit(model, args, calibration, seed):
+    fit = sm.fit(model, *args, calibration=calibration, progress=False)
+    return fit.params["t"].numpy() + np.outer(stats.norm.ppf([0.05, 0.95]), fit.stderr["t"].numpy())
+
+
+def by_nuts(model, args, calibration, seed):
+    short = {"num_chains": 1, "num_warmup": 200, "num_samples": 500, "progress": False}
+    idata = sm.sample_posterior(model, *args, calibration=calibration, seed=seed, **short)
+    return np.quantile(idata["posterior"]["t"][0], [0.05, 0.95], axis=0)
+
+
+def study(model, draw, interval, rows, repeats):
+    """A refusal is counted, and left out of all three figures."""
+    rng, hits, refused = np.random.default_rng(rows), [], 0
+    for repeat in range(repeats):
+        args, truth = draw(rng, rows)
+        try:
+            ends = np.array([interval(model, args, calibration, repeat) for calibration in CALIBRATIONS])
+        except sm.ScoreMatchingError:
+            refused += 1
+            continue
+        hits.append((ends[:, 0] <= truth) & (truth <= ends[:, 1]))
+    ours, *others = np.mean(hits, 0)
+    others = " | ".join(f"{each.mean():.2f} ({each.min():.2f} to {each.max():.2f})" for each in others)
+    return f"{ours.mean():.2f} | {ours.min():.2f} | {others} | {refused} of {repeats}"
+
+
+def draw_law(law, rng, rows):
+    return (law.draw(rng, rows),), np.array(law.truth)
+
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--repeats", type=int, default=200)
+parser.add_argument("--nuts-repeats", type=int, default=40)
+parser.add_argument("--only", default="", help="a part of the models' names")
+options = parser.parse_args()
+warnings.simplefilter("ignore", sm.ScoreMatchingWarning)
+
+cases = {name: (law.model, partial(draw_law, law), by_fit) for name, law in LAWS.items() if "shape 1" not in name}
+cases["Student-t regression"] = regression, draw_regression, by_fit
+cases["von Mises hierarchy"] = hierarchy, draw_hierarchy, by_nuts
+print("| model | rows | default | its worst parameter | uncalibrated | one temperature | refused |")
+print("|---|---|---|---|---|---|---|")
+for name, case in cases.items():
+    for rows in (100, 1000) if options.only in name else ():
+        repeats = options.nuts_repeats if case[2] is by_nuts else options.repeats
+        print(f"| {name} | {rows} | {study(*case, rows, repeats)} |", flush=True)
