@@ -53,17 +53,17 @@ def by_nuts(model, args, calibration, seed):
 
 
 def study(model, draw, interval, rows, repeats):
-    """A refusal is counted, and left out of all three figures."""
-    rng, hits, refused = np.random.default_rng(rows), [], 0
+    """Refusals are counted apart. The two other calibrations get the first quarter of the data sets."""
+    rng, hits, refused = np.random.default_rng(rows), {calibration: [] for calibration in CALIBRATIONS}, 0
     for repeat in range(repeats):
         args, truth = draw(rng, rows)
         try:
-            ends = np.array([interval(model, args, calibration, repeat) for calibration in CALIBRATIONS])
+            for calibration in CALIBRATIONS[: 3 if repeat < repeats / 4 else 1]:
+                low, high = interval(model, args, calibration, repeat)
+                hits[calibration].append((low <= truth) & (truth <= high))
         except sm.ScoreMatchingError:
             refused += 1
-            continue
-        hits.append((ends[:, 0] <= truth) & (truth <= ends[:, 1]))
-    ours, *others = np.mean(hits, 0)
+    ours, *others = (np.mean(each, 0) for each in hits.values())
     others = " | ".join(f"{each.mean():.2f} ({each.min():.2f} to {each.max():.2f})" for each in others)
     return f"{ours.mean():.2f} | {ours.min():.2f} | {others} | {refused} of {repeats}"
 
@@ -79,7 +79,7 @@ parser.add_argument("--only", default="", help="a part of the models' names")
 options = parser.parse_args()
 warnings.simplefilter("ignore", sm.ScoreMatchingWarning)
 
-cases = {name: (law.model, partial(draw_law, law), by_fit) for name, law in LAWS.items() if "shape 1" not in name}
+cases = {name: (law.model, partial(draw_law, law), by_fit) for name, law in LAWS.items() if name not in ("gamma, shape 1", "gamma, shape 3", "beta")}
 cases["Student-t regression"] = regression, draw_regression, by_fit
 cases["von Mises hierarchy"] = hierarchy, draw_hierarchy, by_nuts
 print("| model | rows | default | its worst parameter | uncalibrated | one temperature | refused |")

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pyro
@@ -37,9 +38,15 @@ class Law:
             density = sm.ExponentialFamily(lambda y: torch.stack(self.statistics(y), -1), t, **options)
             pyro.sample("x", density, obs=x)
 
-    def bound(self, rows):
-        """The Cramer-Rao standard errors."""
-        return np.sqrt(np.diag(np.linalg.inv(rows * np.cov(self.table(self.draw(np.random.default_rng(0), FINE)).T))))
+    @cached_property
+    def moments(self):
+        table = self.table(self.draw(np.random.default_rng(0), 10 * FINE))
+        return table.mean(0), np.cov(table.T)
+
+    def efficient_error(self, x):
+        """The error of an ideal estimator on these rows. Its variance is the Cramer-Rao bound."""
+        mean, information = self.moments
+        return np.linalg.solve(information, self.table(x).mean(0) - mean)
 
 
 def on_points(statistics, truth, support, points):

@@ -1,4 +1,4 @@
-"""Letting a model that mixes dtypes run in the default one."""
+"""Running a user's torch code in one dtype, with mended versions of operations whose derivatives fail."""
 
 from typing import Any
 
@@ -31,8 +31,7 @@ class Promote(TorchFunctionMode):
             return function(*args, **kwargs)
         if name == "float":
             function = lambda tensor: tensor.to(dtype)  # noqa: E731
-        if name == "layer_norm":
-            function = _layer_norm
+        function = _MENDED.get(name, function) if "out" not in kwargs else function
         if kwargs.get("dtype") is torch.float32:
             kwargs = {**kwargs, "dtype": dtype}
         strict = name in _NEED_ONE_DTYPE
@@ -62,3 +61,11 @@ def _layer_norm(x: Any, shape: Any, weight: Any = None, bias: Any = None, eps: f
     x = x * (x.square().mean(axes, keepdim=True) + eps).rsqrt()
     x = x if weight is None else x * weight
     return x if bias is None else x + bias
+
+
+def _logaddexp(input: Any, other: Any) -> Any:
+    """torch's own has second derivatives that are NaN where its arguments are far apart."""
+    return torch.logsumexp(torch.stack(torch.broadcast_tensors(input, other)), 0)
+
+
+_MENDED = {"layer_norm": _layer_norm, "logaddexp": _logaddexp}

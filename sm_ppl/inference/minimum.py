@@ -49,10 +49,14 @@ def _require_sight(loss: Loss, point: np.ndarray) -> None:
     terms = [term for term in loss.terms if term.objective.quadratic and not term.block.summed]
     if not terms:
         return
-    squares = np.square(loss.unit_gradients(point, np.zeros(len(point))))
+    # An optimizer may have run far along a direction where the loss is nothing but rounding.
     gram, features = loss.gram(point)
-    if (squares.max(0) < 0.2 * squares.sum(0)).all() and np.diag(gram).min() > 1e-20 * features @ features:
-        return
+    faint = ~(np.diag(gram) > 1e-20 * features @ features)
+    point = np.where(faint & (np.abs(point) > 1e3), loss.program.start, point)
+    if not faint.any():
+        squares = np.square(loss.unit_gradients(point, np.zeros(len(point))))
+        if (squares.max(0) < 0.2 * squares.sum(0)).all():
+            return
     scores, levels = np.sum([term.reach(point) for term in terms], axis=0)
     if (blind := (scores < 5) & (levels > 10 * np.maximum(scores, 2))).any():
         raise Uncalibrated(

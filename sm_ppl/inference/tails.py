@@ -107,7 +107,8 @@ class _Rays:
             close, far, farther, farthest = (level(each, radius) for radius in (1e3, 1e9, 1e12, 1e30))
             # The power of the radius at which the density falls, which must exceed the number of dimensions.
             power = (far - farther) / np.log(1e3)
-            everywhere = each is u and np.mean(power[np.count_nonzero(u, axis=1) > 1] < len(free)) > 0.99
+            oblique = np.count_nonzero(u, axis=1) > 1
+            everywhere = each is u and (power[oblique] < len(free)).all()
             slow = (power < (len(free) if everywhere else 1) + 0.005) & (close > near - 17 * len(free) ** 0.5)
             lasting = ~(farthest < farther - (len(free) + 0.1) * np.log(1e18))
             if (found := (slow | (power < -0.1) | (far == np.inf)) & lasting & each.any(1)).any():
