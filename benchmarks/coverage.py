@@ -24,12 +24,18 @@ def regression(design, y):
 
 
 def draw_regression(rng, rows):
-    design, truth = np.c_[np.ones(rows), rng.normal(size=(rows, 3)) * [1, 10, 0.1]], np.array([1, 2, 0.1, -5, 0])
+    design, truth = (
+        np.c_[np.ones(rows), rng.normal(size=(rows, 3)) * [1, 10, 0.1]],
+        np.array([1, 2, 0.1, -5, 0]),
+    )
     return (design, design @ truth[:4] + rng.standard_t(5, rows)), truth
 
 
 def hierarchy(group, x):
-    mean, spread = pyro.sample("mean", dist.Normal(0.0, 0.5)), pyro.sample("spread", dist.LogNormal(-1.0, 0.3))
+    mean, spread = (
+        pyro.sample("mean", dist.Normal(0.0, 0.5)),
+        pyro.sample("spread", dist.LogNormal(-1.0, 0.3)),
+    )
     with pyro.plate("groups", GROUPS):
         t = pyro.deterministic("t", mean + spread * pyro.sample("z", dist.Normal(0.0, 1.0)))
     with pyro.plate("rows", len(x)):
@@ -79,7 +85,11 @@ parser.add_argument("--only", default="", help="a part of the models' names")
 options = parser.parse_args()
 warnings.simplefilter("ignore", sm.ScoreMatchingWarning)
 
-cases = {name: (law.model, partial(draw_law, law), by_fit) for name, law in LAWS.items() if name not in ("gamma, shape 1", "gamma, shape 3", "beta")}
+cases = {
+    name: (law.model, partial(draw_law, law), by_fit)
+    for name, law in LAWS.items()
+    if name not in ("gamma, shape 1", "gamma, shape 3", "beta")
+}
 cases["Student-t regression"] = regression, draw_regression, by_fit
 cases["von Mises hierarchy"] = hierarchy, draw_hierarchy, by_nuts
 print("| model | rows | default | its worst parameter | uncalibrated | one temperature | refused |")

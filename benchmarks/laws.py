@@ -58,7 +58,9 @@ def on_points(statistics, truth, support, points):
 
 
 def gamma(shape):
-    return Law(lambda y: [y.log(), -y], [shape - 1, 1], constraints.positive, lambda rng, n: rng.gamma(shape, size=n))
+    return Law(
+        lambda y: [y.log(), -y], [shape - 1, 1], constraints.positive, lambda rng, n: rng.gamma(shape, size=n)
+    )
 
 
 def ising(nodes):
@@ -103,7 +105,10 @@ def _laws():
         ),
         **{f"gamma, shape {shape}": gamma(shape) for shape in (0.5, 1, 3)},
         "beta": Law(
-            lambda y: [y.log(), (1 - y).log()], [-0.3, 1], constraints.unit_interval, lambda rng, n: rng.beta(0.7, 2, n)
+            lambda y: [y.log(), (1 - y).log()],
+            [-0.3, 1],
+            constraints.unit_interval,
+            lambda rng, n: rng.beta(0.7, 2, n),
         ),
         "Gaussian in a disc": on_points(
             lambda y: [*y.unbind(-1), -(y * y).sum(-1) / 2],
@@ -112,7 +117,10 @@ def _laws():
             square[(square**2).sum(1) < 1],
         ),
         "Dirichlet": Law(
-            lambda y: [*y.log().unbind(-1)], [-0.2, 1, 3], constraints.simplex, lambda rng, n: rng.dirichlet([0.8, 2, 4], n)
+            lambda y: [*y.log().unbind(-1)],
+            [-0.2, 1, 3],
+            constraints.simplex,
+            lambda rng, n: rng.dirichlet([0.8, 2, 4], n),
         ),
         "von Mises-Fisher": Law(
             lambda y: [*y.unbind(-1)],
@@ -121,7 +129,10 @@ def _laws():
             lambda rng, n: stats.vonmises_fisher([0.6, 0, 0.8], 5).rvs(n, random_state=rng),
         ),
         "Bingham": on_points(
-            bingham, [3, -1, 0, 0, 0], constraints.sphere, stats.uniform_direction(3).rvs(FINE, random_state=rng)
+            bingham,
+            [3, -1, 0, 0, 0],
+            constraints.sphere,
+            stats.uniform_direction(3).rvs(FINE, random_state=rng),
         ),
         "sine model": on_points(sine, [2, 0, 1, 0, 1], sm.circular, np.pi * square),
         "Conway-Maxwell-Poisson": on_points(

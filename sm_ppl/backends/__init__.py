@@ -97,6 +97,30 @@ class Backend(ABC):
         """The log of the gamma function."""
 
     @abstractmethod
+    def silu(self, x: Array) -> Array:
+        """``x / (1 + exp(-x))``."""
+
+    @abstractmethod
+    def dense(self, x: Array, weight: Array, bias: Array) -> Array:
+        """``x @ weight.T + bias``."""
+
+    @abstractmethod
+    def laplacian(self, function: Function, x: Array, roots: Array) -> tuple[Array, Array]:
+        """The gradient and the Laplacian of a function of independent rows, in ``x / roots``, in one pass."""
+
+    @abstractmethod
+    def open_module(self, network: Any, inputs: tuple[Array, ...]) -> Any:
+        """A copy of a user's network as a `Module`. It is initialized on `inputs` if it has no weights yet."""
+
+    @abstractmethod
+    def descent(self, loss: Function, weights: Any, optimizer: Any) -> Any:
+        """The framework's `Descent`."""
+
+    def fresh(self, x: Array) -> Array:
+        """`x`, safe to hand to code that may write to it."""
+        return x
+
+    @abstractmethod
     def stop_gradient(self, x: Array) -> Array:
         """`x`, as a constant."""
 

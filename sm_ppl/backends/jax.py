@@ -4,12 +4,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import folx
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from sm_ppl.backends import Array, Backend, Function
 from sm_ppl.backends.jax_cache import Shared
+from sm_ppl.backends.jax_training import JaxDescent, open_module
 
 
 class Jax(Backend):
@@ -92,6 +94,27 @@ class Jax(Backend):
 
     def lgamma(self, x: Array) -> Array:
         return jax.lax.lgamma(x)
+
+    def silu(self, x: Array) -> Array:
+        return jax.nn.silu(x)
+
+    def dense(self, x: Array, weight: Array, bias: Array) -> Array:
+        return x @ weight.T + bias
+
+    def laplacian(self, function: Function, x: Array, roots: Array) -> tuple[Array, Array]:
+        def one(row: Array) -> tuple[Array, Array]:
+            found = folx.forward_laplacian(lambda u: function((row + roots * u)[None])[0])(
+                jnp.zeros_like(row)
+            )
+            return found.jacobian.dense_array, found.laplacian
+
+        return jax.vmap(one)(x)
+
+    def open_module(self, network: Any, inputs: tuple[Array, ...]) -> Any:
+        return open_module(network, inputs)
+
+    def descent(self, loss: Function, weights: Any, optimizer: Any) -> Any:
+        return JaxDescent(self, loss, weights, optimizer)
 
     def stop_gradient(self, x: Array) -> Array:
         return jax.lax.stop_gradient(x)

@@ -12,6 +12,8 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflat
 from sm_ppl.backends import Array, Backend, Function
 from sm_ppl.backends.torch_dtypes import Promote
 from sm_ppl.backends.torch_graph import Traced
+from sm_ppl.backends.torch_laplacian import laplacian
+from sm_ppl.backends.torch_training import TorchDescent, open_module
 
 
 class Torch(Backend):
@@ -24,7 +26,7 @@ class Torch(Backend):
     def array(self, value: Any, like: Array = None) -> Array:
         tensor = value if self.is_array(value) else torch.as_tensor(np.array(value))
         if not tensor.is_floating_point():
-            return tensor
+            return tensor if like is None else tensor.to(like.device)
         if like is not None:
             return tensor.to(like)
         default = torch.get_default_dtype()
@@ -109,6 +111,24 @@ class Torch(Backend):
 
     def lgamma(self, x: Array) -> Array:
         return torch.lgamma(x)
+
+    def silu(self, x: Array) -> Array:
+        return torch.nn.functional.silu(x)
+
+    def dense(self, x: Array, weight: Array, bias: Array) -> Array:
+        return torch.nn.functional.linear(x, weight, bias)
+
+    def laplacian(self, function: Function, x: Array, roots: Array) -> tuple[Array, Array]:
+        return laplacian(function, x, roots)
+
+    def open_module(self, network: Any, inputs: tuple[Array, ...]) -> Any:
+        return open_module(network)
+
+    def descent(self, loss: Function, weights: Any, optimizer: Any) -> Any:
+        return TorchDescent(self, loss, weights, optimizer)
+
+    def fresh(self, x: Array) -> Array:
+        return x.clone()
 
     def stop_gradient(self, x: Array) -> Array:
         return x.detach()

@@ -19,14 +19,21 @@ class Promote(TorchFunctionMode):
     replacements : dict
         Tensors to use in place of others, by ``id``. A module reads its weights from itself, whatever
         their param sites return.
+    dtype : torch.dtype, optional
+        What to widen to, in place of the default dtype.
     """
 
-    def __init__(self, replacements: dict[int, torch.Tensor] | None = None) -> None:
+    def __init__(self, replacements: dict[int, torch.Tensor] | None = None, dtype: Any = None) -> None:
         super().__init__()
+        self.dtype = dtype
         self.replacements = {} if replacements is None else replacements
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, dtype, kwargs = getattr(function, "__name__", ""), torch.get_default_dtype(), kwargs or {}
+        name, dtype, kwargs = (
+            getattr(function, "__name__", ""),
+            self.dtype or torch.get_default_dtype(),
+            kwargs or {},
+        )
         if name in ("__get__", "__set__", "__hash__", "__len__", "dim", "size") and not self.replacements:
             return function(*args, **kwargs)
         if name == "float":

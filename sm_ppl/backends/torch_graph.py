@@ -69,7 +69,11 @@ class Traced:
 
 
 def _close(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return torch.allclose(a.double(), b.double(), rtol=1e-7, atol=1e-10, equal_nan=True)
+    tolerance = 1e-4 if a.dtype == torch.float32 else 1e-8
+    size = float(b.double().nan_to_num(0, 0, 0).abs().max()) if b.numel() else 0.0
+    return torch.allclose(
+        a.double(), b.double(), rtol=tolerance, atol=tolerance * size + 1e-12, equal_nan=True
+    )
 
 
 def _simplify(module: torch.fx.GraphModule) -> torch.fx.GraphModule:

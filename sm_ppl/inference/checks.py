@@ -4,28 +4,63 @@ import numpy as np
 
 from sm_ppl.backends import Array, Function
 from sm_ppl.errors import ScoreMatchingError, warn
-from sm_ppl.inference.smoothness import Smoothness
+from sm_ppl.inference.smoothness import Smoothness, require_gradient
 from sm_ppl.inference.terms import Term
 from sm_ppl.models.blocks import Block
 from sm_ppl.models.linear import InValues
-from sm_ppl.models.program import Run
+from sm_ppl.models.program import Program, Run
+from sm_ppl.models.structure import Structure
+from sm_ppl.models.validation import require_valid_rows
+from sm_ppl.objectives import Denoising, Objective, choose_objective
 
 
-def require_variation(block: Block, x: np.ndarray) -> None:
+def make_term(run: Run, block: Block, objective: Objective | None, rng: np.random.Generator) -> Term:
+    """The term of a block whose data is valid."""
+    backend, objective = run.program.backend, choose_objective(objective, block)
+    require_valid_rows(run, block)
+    x, count = map(backend.numpy, block.rows(run))
+    noise, x = backend.array(rng.standard_normal(objective.noise_shape(*x.shape))), x[count > 0]
+    # Noise gives even a constant column a density.
+    require_variation(block, x, isinstance(objective, Denoising) and x.shape[1] > 1)
+    scales = block.support.scales(backend, x, objective.robust, lambda function: function(x).mean(0))
+    return Term(run, block, objective, scales, noise)
+
+
+def checked_terms(
+    program: Program,
+    structure: Structure,
+    objective: Objective | None,
+    rng: np.random.Generator,
+    spread: float = 0.1,
+) -> list[Term]:
+    """The terms of a model that is to be trained, after all the checks that need no estimate."""
+    backend, point = program.backend, program.near(program.start, 0, spread)
+    run = program.at(backend.array(point))
+    terms = [make_term(run, block, objective, rng) for block in structure.blocks]
+    for term in terms:
+        for smoothness in check_density(term, run, point)[1]:
+            smoothness.check_far(point)
+        term.require_finite(run)
+    both = backend.value_and_grad(lambda p: sum(term.total(program.at(p)) for term in terms))
+    require_gradient(terms[0].block.label, backend.on_numpy(backend.compile(both)), point)
+    return terms
+
+
+def require_variation(block: Block, x: np.ndarray, smoothed: bool = False) -> None:
     if len(x) < 2:
         raise ScoreMatchingError(
             f"{block.label} has too few rows: one. Put independent rows on the first axis, inside a plate, and "
             "keep that axis out of to_event and event_shape."
         )
     constant = np.flatnonzero((np.ptp(x, axis=0) == 0) & ~block.support.discrete(block.width))
-    if len(constant):
+    if len(constant) and not smoothed:
         raise ScoreMatchingError(
             f"{block.label} is constant in column {constant[0]}, so it has no density there. Drop the column."
         )
 
 
-def check_density(term: Term, run: Run) -> tuple[Function, list[Smoothness]]:
-    """Check a term's density.
+def check_density(term: Term, run: Run, point: np.ndarray) -> tuple[Function, list[Smoothness]]:
+    """Check a term's density at a run and its unconstrained point.
 
     Returns its raw features as a function of flat values and data, and the checks to repeat at an estimate.
     """
@@ -42,7 +77,7 @@ def check_density(term: Term, run: Run) -> tuple[Function, list[Smoothness]]:
         return features, []
     _require_weight(term)
     smoothness = Smoothness(term)
-    smoothness.check(run.program.near(run.program.start, 0))
+    smoothness.check(point)
     return features, [smoothness]
 
 

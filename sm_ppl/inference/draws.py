@@ -60,7 +60,7 @@ def guide_draws(program: Program, guide: Any, params: Mapping[str, Any], count: 
         return params[site.name] if site.kind == "param" else None
 
     def draw(seed: Any) -> dict[str, Array]:
-        sites = host.run(lambda: arguments.call(guide), choose, seed)
+        sites = host.run(lambda: arguments.call(guide), choose, {}, seed)
         if absent := [name for name in names if name not in sites]:
             raise ScoreMatchingError(f"it does not draw the latent site {listed(absent)}.")
         return {name: sites[name].value for name in names}

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from sm_ppl.backends import Array, Function
-from sm_ppl.errors import ScoreMatchingError, listed
-from sm_ppl.inference.checks import check_density, require_variation
+from sm_ppl.errors import ScoreMatchingError
+from sm_ppl.inference.checks import check_density, make_term
 from sm_ppl.inference.linalg import Columns, gram_columns, hessian, symmetric
 from sm_ppl.inference.reduction import reduce_term
 from sm_ppl.inference.smoothness import Smoothness, require_gradient
@@ -18,8 +18,7 @@ from sm_ppl.models.blocks import Block
 from sm_ppl.models.conditional import Conditional
 from sm_ppl.models.program import Program, Run
 from sm_ppl.models.structure import Structure
-from sm_ppl.models.validation import require_finite_loss, require_valid_rows
-from sm_ppl.objectives import Objective, choose_objective
+from sm_ppl.models.validation import require_finite_loss
 
 MAX_PARAMETERS = 2000
 MAX_GRADIENTS = 500_000_000
@@ -31,17 +30,6 @@ def require_all_rows(run: Run) -> None:
             raise ScoreMatchingError(
                 f"The plate '{plate.name}' is given {len(plate.value)} of its {plate.size} rows. Pass all of them."
             )
-
-
-def make_term(run: Run, block: Block, objective: Objective | None, rng: np.random.Generator) -> Term:
-    """The term of a block whose data is valid."""
-    backend, objective = run.program.backend, choose_objective(objective, block)
-    require_valid_rows(run, block)
-    x, count = map(backend.numpy, block.rows(run))
-    noise, x = backend.array(rng.standard_normal(objective.noise_shape(*x.shape))), x[count > 0]
-    require_variation(block, x)
-    scales = block.support.scales(backend, x, objective.robust, lambda function: function(x).mean(0))
-    return Term(run, block, objective, scales, noise)
 
 
 class Loss:
@@ -78,7 +66,7 @@ class Loss:
         self.smoothness: list[Smoothness] = []
         for block in structure.blocks:
             term = make_term(run, block, objective, rng)
-            features, smoothness = check_density(term, run)
+            features, smoothness = check_density(term, run, program.near(program.start, 0))
             self.terms.append(reduce_term(term, run, features))
             self.smoothness += smoothness
         self.quadratic = all(term.objective.quadratic for term in self.terms)
@@ -102,11 +90,7 @@ class Loss:
         return found
 
     def describe(self) -> str:
-        return "; ".join(
-            f"{term.objective} on {np.count_nonzero(self.backend.numpy(term.count))} rows of "
-            + listed([part.name for part in term.block.parts])
-            for term in self.terms
-        )
+        return "; ".join(term.describe() for term in self.terms)
 
     def total(self, run: Run) -> Array:
         return sum(term.total(run) for term in self.terms)

@@ -27,7 +27,9 @@ class Matched(ABC):
         program, host = self.program, self.program.host
         arguments = self.read(args, kwargs)
         held = {name: host.backend.array(host.backend.numpy(value)) for name, value in self.held.items()}
-        values = host.intercept(lambda: arguments.call(program.model), self.structure.replaced, held)
+        values = host.intercept(
+            lambda: arguments.call(program.model), self.structure.replaced, held, program.trees
+        )
         host.library.factor("score_matching", -self.energy(arguments, {**values, **held}))
 
     @property
@@ -123,7 +125,7 @@ class Direct(Matched):
 
     def energy(self, arguments: Arguments, values: Mapping[str, Array]) -> Array:
         host, backend = self.program.host, self.program.backend
-        program, total = Program(host, self.program.model, arguments), 0.0
+        program, total = Program(host, self.program.model, arguments, trees=self.program.trees), 0.0
         with host.unvalidated():
             run = program.run(values)
             for block, objective, scales in self._settings:

@@ -20,6 +20,7 @@ class Smoothness:
     def __init__(self, term: Term) -> None:
         self.term, self.rng = term, np.random.default_rng(0)
         self.smooth = ~term.block.support.discrete(term.block.width)
+        self.has_values = not term.block.summed and getattr(term.program.model, "has_density", True)
         self.counts = term.backend.numpy(term.count) > 0
         x = term.backend.numpy(term.x)
         self.x = np.broadcast_to(x, (-(-_SEGMENTS // len(x)), *x.shape))
@@ -51,7 +52,7 @@ class Smoothness:
             chosen == np.arange(x.shape[1]), ends[self.rng.integers(2, size=self.x.shape[:2])], self.x
         )
         value, slope, _ = self._along(point, moved, self.shift, np.zeros(self.x.shape[:2]))
-        ended = np.isnan(slope) if term.block.summed else ~(value > -np.inf)
+        ended = ~(value > -np.inf) if self.has_values else np.isnan(slope)
         if (ended := ended & self._inside(moved)).any():
             raise ScoreMatchingError(
                 f"{term.block.label} has no density at {moved[ended][0][:8]}, close to the data and inside its "
@@ -117,7 +118,7 @@ class Smoothness:
     def _residuals(self, a: np.ndarray, b: np.ndarray, length: float) -> np.ndarray:
         """The trapezoid rule's errors for the change in the log density and in its slope."""
         errors = np.abs(b[:2] - a[:2] - length * (a[1:] + b[1:]) / 2)
-        return errors * np.array([not self.term.block.summed, True])[:, None, None]
+        return errors * np.array([self.has_values, True])[:, None, None]
 
     def _inside(self, x: np.ndarray, on_line: bool = False) -> np.ndarray:
         term = self.term

@@ -7,13 +7,12 @@ import numpy as np
 
 from sm_ppl.errors import ScoreMatchingError, require_count
 from sm_ppl.inference.calibration import calibrate, require_calibration
-from sm_ppl.inference.checks import check_density
+from sm_ppl.inference.checks import checked_terms
 from sm_ppl.inference.energies import Adjusted
-from sm_ppl.inference.loss import Loss, make_term, require_all_rows
+from sm_ppl.inference.loss import Loss, require_all_rows
 from sm_ppl.inference.matched import Calibrated, Direct, Matched
 from sm_ppl.inference.minimum import find_minimum
 from sm_ppl.inference.sandwich import find_sandwich
-from sm_ppl.inference.smoothness import require_gradient
 from sm_ppl.inference.terms import Term
 from sm_ppl.models.arguments import Arguments
 from sm_ppl.models.host import Host
@@ -113,14 +112,7 @@ class ScoreMatchingLossBase:
             weight = Adjusted(
                 loss, find_sandwich(loss, find_minimum(loss, lambda _: None), "temperature")
             ).temperature
-        run, point = program.probe(0), program.near(program.start, 0)
-        terms = [make_term(run, block, self.objective, rng) for block in structure.blocks]
-        for term in terms:
-            for smoothness in check_density(term, run)[1]:
-                smoothness.check_far(point)
-            term.require_finite(run)
-        both = backend.value_and_grad(lambda p: sum(term.total(program.at(p)) for term in terms))
-        require_gradient(terms[0].block.label, backend.on_numpy(backend.compile(both)), point)
+        terms = checked_terms(program, structure, self.objective, rng)
         return Direct(program, structure, terms, 1.0 if isinstance(weight, str) else float(weight))
 
     def _bind(self, model: Any, args: Any, kwargs: Any, subsample: bool = False) -> tuple[Program, Structure]:

@@ -5,12 +5,18 @@ from functools import cached_property
 import numpy as np
 
 from sm_ppl.backends import Array, Function
+from sm_ppl.errors import listed
 from sm_ppl.inference.linalg import Columns
 from sm_ppl.models.blocks import Block
 from sm_ppl.models.program import Run
 from sm_ppl.models.validation import require_finite_loss
-from sm_ppl.objectives import Density, Objective
+from sm_ppl.objectives import Denoising, Density, Objective
 from sm_ppl.supports import Scales
+
+
+def describe(objective: Objective, rows: int, names: list[str]) -> str:
+    smoothed = ", targeting their density smoothed by that noise" if isinstance(objective, Denoising) else ""
+    return f"{objective} on {rows} rows of {listed(names)}{smoothed}"
 
 
 class Term:
@@ -32,6 +38,10 @@ class Term:
         self.x, self.count = block.rows(run)
         self.scales, self.noise = scales, noise
         self.cost = len(self.x) * block.width * (1 if objective.quadratic else block.width)
+
+    def describe(self) -> str:
+        rows = int(np.count_nonzero(self.backend.numpy(self.count)))
+        return describe(self.objective, rows, [part.name for part in self.block.parts])
 
     def density(self, log_density: Function) -> Density:
         scales = self.scales.map(lambda values: self.backend.array(values, self.x))

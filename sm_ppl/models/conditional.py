@@ -3,12 +3,11 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from copy import copy
-from dataclasses import replace
 from math import prod
 
 import numpy as np
 
-from sm_ppl.backends import Array
+from sm_ppl.backends import Array, Backend, Function
 from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.models.blocks import Block
 from sm_ppl.models.program import Run
@@ -27,6 +26,7 @@ class Conditional:
 
     def __init__(self, run: Run, block: Block) -> None:
         self.whole, self.run, self.block, self.backend = run, run, block, run.program.backend
+        self.batch_shape: tuple[int, ...]
         self.points = self.backend.numpy(block.rows(run).x)
         # One row of the model serves every point; failing that, points are packed into whole data sets.
         single = self._first_row()
@@ -53,6 +53,9 @@ class Conditional:
         packed = xp.reshape(xp.concat([flat, padding]) if len(padding) else flat, (-1, size, flat.shape[1]))
         values = self.backend.vmap(self.block.log_density(self.run, masked=False))(packed)
         return xp.reshape(xp.reshape(values, (-1,))[: len(flat)], x.shape[:-1])
+
+    def score(self, x: Array) -> Array:
+        return self.backend.grad(self.log_density)(x)
 
     def _scores(self, run: Run) -> np.ndarray:
         """How each row's log density changes between a few points, without the masked rows."""
@@ -82,10 +85,26 @@ class Conditional:
         }
         # The model may hold its data or the number of rows itself, and then fails or keeps its rows.
         with suppress(ScoreMatchingError), program.explaining("One row"):
-            run = replace(program, arguments=program.arguments.with_arrays(arrays)).run(self.run.values)
+            run = program.with_arrays(arrays).run(self.run.values)
             if prod(self.block.row_shape(run)) == 1 and _agree(self._scores(self.run), self._scores(run)):
                 return run
         return None
+
+
+class Standalone(Conditional):
+    """A density that no program stands behind, from two functions of a matrix of rows."""
+
+    def __init__(
+        self, backend: Backend, block: Block, points: np.ndarray, log_density: Function, score: Function
+    ) -> None:
+        self.backend, self.block, self.points, self.batch_shape = backend, block, points, ()
+        self._log_density, self._score = log_density, score
+
+    def log_density(self, x: Array) -> Array:
+        return self._log_density(x.reshape(-1, x.shape[-1])).reshape(x.shape[:-1])
+
+    def score(self, x: Array) -> Array:
+        return self._score(x.reshape(-1, x.shape[-1])).reshape(x.shape)
 
 
 def _agree(a: np.ndarray, b: np.ndarray) -> bool:

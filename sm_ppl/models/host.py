@@ -47,8 +47,18 @@ class Host(ABC):
         """Work in float64 and without validation, then put back all of the host's global state."""
 
     @abstractmethod
-    def run(self, call: Callable[[], Any], choose: Choose, seed: Any = 0) -> dict[str, Site]:
-        """Run a model unseen by outer handlers. Plates that `choose` leaves alone are not subsampled."""
+    def run(
+        self, call: Callable[[], Any], choose: Choose, trees: dict[str, Any], seed: Any = 0
+    ) -> dict[str, Site]:
+        """Run a model unseen by outer handlers. Plates that `choose` leaves alone are not subsampled.
+
+        A param that is a pytree becomes a site for each leaf. `trees` keeps what later runs need to know of
+        the model's networks.
+        """
+
+    def flatten(self, values: Mapping[str, Any]) -> dict[str, Array]:
+        """Values by site, with a pytree's leaves under the names that `run` gives them."""
+        return dict(values)
 
     @abstractmethod
     def hidden(self) -> AbstractContextManager[Any]:
@@ -56,7 +66,7 @@ class Host(ABC):
 
     @abstractmethod
     def intercept(
-        self, call: Callable[[], Any], hide: Collection[str], held: Mapping[str, Array]
+        self, call: Callable[[], Any], hide: Collection[str], held: Mapping[str, Array], trees: dict[str, Any]
     ) -> dict[str, Array]:
         """Run a model under the outer handlers, which do not see `hide` or `held`.
 

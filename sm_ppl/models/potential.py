@@ -28,14 +28,14 @@ class Potential(ScoreModel):
                 "params must be a dict of starting values, (value, constraint) pairs or priors."
             )
         self._params = params and {name: self._read_entry(name, entry) for name, entry in params.items()}
-        self._example = {}
+        self.example = {}
         for name, value in (example if self._by_name else {"x": example}).items():
-            self._example[name] = host.backend.numpy(value).astype(float)[None]
+            self.example[name] = host.backend.numpy(value).astype(float)[None]
         if isinstance(support, Mapping):
-            require_known("support", support, list(self._example))
-        self._parts = tuple(Part(name, value.shape[1:]) for name, value in self._example.items())
+            require_known("support", support, list(self.example))
+        self._parts = tuple(Part(name, value.shape[1:]) for name, value in self.example.items())
         self._supports = [
-            support.get(name) if isinstance(support, Mapping) else support for name in self._example
+            support.get(name) if isinstance(support, Mapping) else support for name in self.example
         ]
 
     def __call__(self, x: Any) -> None:
@@ -62,7 +62,7 @@ class Potential(ScoreModel):
                 "from_model(score_model, x, params=...)."
             )
         with self.host.isolated():
-            program = Program.bind(self.host, self, (self._example,))
+            program = Program.bind(self.host, self, (self.example,))
             blocks = find_structure(program).blocks
             run = program.at(self.host.backend.array(program.start))
             require_valid_rows(run, blocks[0])

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Any, NamedTuple
 
@@ -16,13 +16,14 @@ from sm_ppl.models.site import Site
 
 
 class Parameter(NamedTuple):
-    """A param or latent site, and its place in the unconstrained vector."""
+    """A param or latent site, and its place in the unconstrained vector. `layer` flags a module's matrix."""
 
     name: str
     latent: bool
     place: slice
     free_shape: tuple[int, ...]
     constrained: bool
+    layer: bool
 
 
 class Run(NamedTuple):
@@ -51,6 +52,8 @@ class Program:
         The sites that are estimated.
     start : ndarray
         Their unconstrained starting values.
+    trees : dict
+        The host's notes on the model's networks.
     """
 
     host: Host
@@ -60,6 +63,7 @@ class Program:
     placeholders: Mapping[str, Array] = field(default_factory=dict)
     parameters: tuple[Parameter, ...] = ()
     start: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    trees: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def bind(
@@ -79,20 +83,26 @@ class Program:
         `held` may name sites that the model lacks, such as a guide's. With `drawn`, those sites and the
         unnormalized ones need no data. With `subsample`, plates keep their batch size.
         """
-        held, arguments = dict(held or {}), Arguments.read(host.backend, model, args, kwargs)
+        init = host.flatten(init or {})
+        held, arguments = host.flatten(held or {}), Arguments.read(host.backend, model, args, kwargs)
         try:
-            return cls(host, model, arguments, held)._discover(init or {}, drawn, subsample)
+            return cls(host, model, arguments, held)._discover(init, drawn, subsample)
         except ScoreMatchingError:
             # A model may pick columns from a DataFrame by name.
             if arguments.tables:
                 with suppress(ScoreMatchingError):
                     arguments = Arguments.read(host.backend, model, args, kwargs, keep_tables=True)
-                    return cls(host, model, arguments, held)._discover(init or {}, drawn, subsample)
+                    return cls(host, model, arguments, held)._discover(init, drawn, subsample)
             raise
 
     @property
     def backend(self) -> Backend:
         return self.host.backend
+
+    def with_arrays(self, arrays: Mapping[str, Array]) -> "Program":
+        """The same program on other arguments."""
+        converted = {name: self.backend.argument(array) for name, array in arrays.items()}
+        return replace(self, arguments=self.arguments.with_arrays(converted))
 
     def run(self, values: Mapping[str, Array], data: Any = None, arrays: Any = None, seed: Any = 0) -> Run:
         """Run at constrained `values`, with other `data` at observed sites or other argument `arrays`."""
@@ -160,7 +170,7 @@ class Program:
             return choose(site)
 
         arguments = self.arguments.with_arrays(arrays or {})
-        return self.host.run(lambda: arguments.call(self.model), observe, seed)
+        return self.host.run(lambda: arguments.call(self.model), observe, self.trees, seed)
 
     def _value(self, site: Site, known: Mapping[str, Array]) -> Array:
         if site.name in known:
@@ -229,7 +239,14 @@ class Program:
             end = sum(map(len, starts))
             place = slice(end - len(starts[-1]), end)
             parameters.append(
-                Parameter(site.name, site.kind == "latent", place, tuple(free.shape), not _is_real(site))
+                Parameter(
+                    site.name,
+                    site.kind == "latent",
+                    place,
+                    tuple(free.shape),
+                    not _is_real(site),
+                    site.in_module and free.ndim > 1,
+                )
             )
             values[site.name] = transform(backend.array(backend.numpy(free)))
             return values[site.name]
@@ -247,6 +264,7 @@ class Program:
             placeholders,
             tuple(parameters),
             np.concatenate(starts),
+            self.trees,
         )
 
     def _given(self, site: Site, value: Any) -> Array:

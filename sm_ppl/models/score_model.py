@@ -18,10 +18,17 @@ from sm_ppl.models.program import Run
 
 
 class ScoreModel(ABC):
-    """An unnormalized density and its score, made by `from_potential`, `from_model` or `fit`.
+    """An unnormalized density and its score, made by an adapter such as `from_potential`, or by `fit`.
 
     It is also a model: ``score_model(x)`` observes the rows of `x`.
+
+    Attributes
+    ----------
+    has_density : bool
+        False for a network that outputs the score itself.
     """
+
+    has_density = True
 
     def __init__(self, host: Host) -> None:
         self.host = host
@@ -66,7 +73,7 @@ class ScoreModel(ABC):
         """
         with self._setting(x):
             flat = self._read(x)
-            score = self.host.backend.grad(self.conditional.log_density)(flat)
+            score = self.conditional.score(flat)
             parts = self.conditional.block.split(score, tuple(flat.shape[:-1]))
             scores = {name: self._export(value, x) for name, value in parts.items()}
         return scores if isinstance(x, Mapping) or len(scores) > 1 else next(iter(scores.values()))

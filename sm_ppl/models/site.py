@@ -38,6 +38,8 @@ class Site:
         A mask that the distribution does not apply itself.
     size, batch_size : int
         A plate's full size, and the size of its subsamples.
+    in_module : bool
+        Whether a param is one of a neural network's.
     """
 
     name: str
@@ -50,6 +52,7 @@ class Site:
     handler_mask: Array = None
     size: int = 0
     batch_size: int = 0
+    in_module: bool = False
     evaluate: Callable[..., Any] = lambda function, *args: function(*args)
 
     def __post_init__(self) -> None:

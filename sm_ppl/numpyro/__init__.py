@@ -3,8 +3,9 @@
 # ruff: noqa: E402
 from sm_ppl.errors import ScoreMatchingError, ScoreMatchingWarning, require_extra
 
-require_extra("numpyro", "numpyro")
+require_extra("numpyro", "numpyro", "optax", "folx")
 
+from sm_ppl.models.architectures import EnergyMLP, ScoreMLP
 from sm_ppl.models.score_model import ScoreModel
 from sm_ppl.numpyro.distributions import (
     Bingham,
@@ -32,6 +33,7 @@ from sm_ppl.objectives import (
     Sliced,
 )
 from sm_ppl.results.fit import Fit
+from sm_ppl.results.plots import plot_loss, plot_samples, plot_score
 from sm_ppl.supports import Circular, Region
 from sm_ppl.verbs import Verbs
 
@@ -39,9 +41,13 @@ circular = Circular()
 region = Region
 
 _verbs = Verbs(HOST)
+choose_sigmas = _verbs.choose_sigmas
 fit = _verbs.fit
+from_energy = _verbs.from_energy
 from_model = _verbs.from_model
 from_potential = _verbs.from_potential
+from_score = _verbs.from_score
+load = _verbs.load
 sample = _verbs.sample
 sample_guide = _verbs.sample_guide
 sample_posterior = _verbs.sample_posterior
@@ -53,6 +59,7 @@ __all__ = [
     "ConwayMaxwellPoisson",
     "Denoising",
     "DiscreteFisher",
+    "EnergyMLP",
     "Exact",
     "Explicit",
     "ExponentialFamily",
@@ -64,6 +71,7 @@ __all__ = [
     "Potts",
     "PseudoLikelihood",
     "RatioMatching",
+    "ScoreMLP",
     "ScoreMatchingError",
     "ScoreMatchingLoss",
     "ScoreMatchingWarning",
@@ -73,10 +81,17 @@ __all__ = [
     "TruncatedMultivariateNormal",
     "Unnormalized",
     "VonMisesFisher",
+    "choose_sigmas",
     "circular",
     "fit",
+    "from_energy",
     "from_model",
     "from_potential",
+    "from_score",
+    "load",
+    "plot_loss",
+    "plot_samples",
+    "plot_score",
     "region",
     "sample",
     "sample_guide",

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ from numpyro.primitives import Messenger
 
 from sm_ppl.backends import Array, Function
 from sm_ppl.backends.jax import Jax
+from sm_ppl.backends.jax_trees import named_leaves
 from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.models.host import Choose, Host, Nuts
 from sm_ppl.models.site import Plate, Site
@@ -31,22 +33,27 @@ class NumPyro(Host):
         with self.backend.float64(), self.unvalidated():
             yield
 
-    def run(self, call: Callable[[], Any], choose: Choose, seed: Any = 0) -> dict[str, Site]:
-        recorder = _Recorder(choose)
+    def run(
+        self, call: Callable[[], Any], choose: Choose, trees: dict[str, Any], seed: Any = 0
+    ) -> dict[str, Site]:
+        recorder = _Recorder(choose, trees)
         with handlers.block(), handlers.seed(rng_seed=seed), recorder:
             call()
         return recorder.sites
+
+    def flatten(self, values: Mapping[str, Any]) -> dict[str, Array]:
+        return {name: leaf for key, value in values.items() for name, leaf in _leaves(key, value).items()}
 
     def hidden(self) -> AbstractContextManager[Any]:
         return handlers.block()
 
     def intercept(
-        self, call: Callable[[], Any], hide: Collection[str], held: Mapping[str, Array]
+        self, call: Callable[[], Any], hide: Collection[str], held: Mapping[str, Array], trees: dict[str, Any]
     ) -> dict[str, Array]:
         interceptor = _Interceptor(hide, held)
         with interceptor:
             call()
-        return interceptor.values
+        return self.flatten(interceptor.values)
 
     def normal(self, shape: tuple[int, ...]) -> Array:
         return jax.random.normal(numpyro.prng_key(), shape)
@@ -78,9 +85,9 @@ HOST = NumPyro(Jax())
 class _Recorder(Messenger):
     """Chooses and records each site's value."""
 
-    def __init__(self, choose: Choose) -> None:
+    def __init__(self, choose: Choose, trees: dict[str, Any]) -> None:
         super().__init__()
-        self.choose = choose
+        self.choose, self.trees = choose, trees
         self.sites: dict[str, Site] = {}
 
     def process_message(self, msg: Any) -> None:
@@ -90,7 +97,11 @@ class _Recorder(Messenger):
             return
         if msg["type"] in ("sample", "deterministic") and msg["name"] in self.sites:
             raise ScoreMatchingError(f"two sites are named '{msg['name']}'. Give each its own name.")
-        site = self.sites[msg["name"]] = _site(msg)
+        site = _site(msg)
+        if site.kind == "param" and (site.value is None or _is_tree(site.value)):
+            msg["value"] = self._tree(site)
+            return
+        self.sites[site.name] = site
         value = None if site.kind in ("factor", "deterministic") else self.choose(site)
         if site.kind == "plate":
             # Concrete even under jit, so that it can index NumPy data.
@@ -99,9 +110,47 @@ class _Recorder(Messenger):
             msg["args"] = (site.size, None)
         msg["value"] = site.value if value is None else value
 
+    def _tree(self, site: Site) -> Any:
+        # flax_module asks for its param without a value first, and does not read it again once it has set it.
+        tree = (
+            self.trees.get(site.name) if site.value is None else self.trees.setdefault(site.name, site.value)
+        )
+        if tree is None:
+            return None
+        leaves = []
+        for name, start in _leaves(site.name, tree).items():
+            leaf = self.sites[name] = replace(site, name=name, value=start, in_module=True)
+            leaf.value = start if (value := self.choose(leaf)) is None else value
+            leaves.append(leaf.value)
+        return jax.tree.unflatten(jax.tree.structure(tree), leaves)
+
     def postprocess_message(self, msg: Any) -> None:
         if msg.get("name") in self.sites:
             self.sites[msg["name"]].value = msg["value"]
+
+
+def _evaluate(function: Function, *args: Any) -> Any:
+    with _NoParams():
+        return function(*args)
+
+
+class _NoParams(Messenger):
+    def process_message(self, msg: Any) -> None:
+        if msg["type"] == "param":
+            raise ScoreMatchingError(
+                f"param '{msg['name']}' is declared inside log_density, where SVI cannot see it. Declare it before."
+            )
+
+
+def _is_tree(value: Any) -> bool:
+    leaves = [] if hasattr(value, "shape") else jax.tree.leaves(value)
+    return bool(leaves) and all(isinstance(leaf, jax.Array | np.ndarray) for leaf in leaves)
+
+
+def _leaves(name: str, value: Any) -> dict[str, Array]:
+    if not _is_tree(value):
+        return {} if value is None else {name: value}
+    return {f"{name}.{path}": leaf for path, leaf in named_leaves(value).items()}
 
 
 def _site(msg: Any) -> Site:
@@ -118,7 +167,13 @@ def _site(msg: Any) -> Site:
         return Site(name, "param", value, constraint=constraint, plates=plates)
     scale = 1.0 if msg["scale"] is None else msg["scale"]
     site = Site(
-        name, "observed" if msg["is_observed"] else "latent", value, msg["fn"], plates=plates, scale=scale
+        name,
+        "observed" if msg["is_observed"] else "latent",
+        value,
+        msg["fn"],
+        plates=plates,
+        scale=scale,
+        evaluate=_evaluate,
     )
     if isinstance(site.base, numpyro.distributions.Unit):
         site.kind = "factor"

@@ -22,6 +22,10 @@ class Density:
         Maps a matrix of rows to their unnormalized log densities.
     embed : callable
         Maps such a matrix to one with all of the block's columns, of which `columns` picks ours.
+    own_score : callable or None
+        The score, where a network on the real line gives it directly.
+    forward : bool
+        Whether the back end's one-pass Laplacian is known to work on `log_density`.
     """
 
     backend: Backend
@@ -31,9 +35,13 @@ class Density:
     scales: Scales
     embed: Function = lambda x: x
     columns: Any = ...
+    own_score: Function | None = None
+    forward: bool = False
 
     def local_score(self, x: Array) -> Function:
         """The score as a function of the local coordinates around `x`."""
+        if score := self.own_score:
+            return lambda u: score(x + u)
         return self.backend.grad(lambda u: self.log_density(self.support.chart(self.backend, x, u)))
 
     def score(self, x: Array) -> Array:

@@ -3,9 +3,11 @@
 from typing import Any
 
 import numpy as np
+from scipy.special import ndtri
 
 from sm_ppl.backends import Array
 from sm_ppl.errors import ScoreMatchingError
+from sm_ppl.models.noise import at_noise
 from sm_ppl.objectives.base import Density, Objective
 from sm_ppl.supports import Support
 
@@ -18,21 +20,26 @@ class Denoising(Objective):
 
     Parameters
     ----------
-    sigma : float
-        The standard deviation of the noise, in the data's units.
+    sigma : float or sequence of float
+        The standard deviation of the noise, in the data's units. A sequence trains a noise-conditional network:
+        each row gets one of them at random and a single e, and its loss is multiplied by sigma squared.
     """
 
     features_per_column = 2
 
     def __init__(self, sigma: Any) -> None:
-        if np.ndim(sigma) or not 0 < float(sigma) < np.inf:
+        sigmas = np.atleast_1d(sigma.tolist() if hasattr(sigma, "tolist") else sigma)
+        numbers = sigmas.dtype.kind in "iuf" and sigmas.ndim == 1 and len(sigmas)
+        if not (numbers and ((sigmas > 0) & (sigmas < np.inf)).all()):
             raise ScoreMatchingError(
-                f"sigma={sigma!r} is not valid: pass one positive number, in the data's units."
+                f"sigma={sigma!r} is not valid: pass positive numbers, in the data's units."
             )
-        self.sigma = float(sigma)
+        self.sigmas = np.unique(sigmas.astype(float))[::-1]
+        self.sigma, self.levels = float(self.sigmas[-1]), len(self.sigmas)
 
     def __repr__(self) -> str:
-        return f"Denoising({self.sigma:g})"
+        ladder = f"{self.levels} sigmas from {self.sigmas[0]:.4g} to " if self.levels > 1 else ""
+        return f"Denoising({ladder}{self.sigma:.4g})"
 
     def objection(self, support: Support) -> str | None:
         return (
@@ -42,13 +49,30 @@ class Denoising(Objective):
         )
 
     def noise_shape(self, rows: int, width: int) -> tuple[int, ...]:
-        return (rows, width)
+        return (rows, width + (self.levels > 1))
 
     def features(self, density: Density, x: Array, noise: Array) -> Array:
+        if self.levels > 1:
+            sigma, noise = self._level(density, noise), noise[:, :-1]
+            with at_noise(sigma) as level:
+                score = density.score(x + sigma[:, None] * noise)
+            if not level.read:
+                raise ScoreMatchingError(
+                    f"{self} needs a network with noise_conditional=True. For any other model pass one sigma."
+                )
+            return sigma[:, None] * score
         scores = [density.score(x + sign * self.sigma * noise) for sign in (1, -1)]
         return density.backend.xp.concat(scores, axis=-1) / 2**0.5
 
     def loss(self, density: Density, x: Array, noise: Array) -> Array:
         xp = density.backend.xp
-        target = xp.concat([-noise, noise], axis=-1) / (self.sigma * 2**0.5)
+        target = (
+            -noise[:, :-1] if self.levels > 1 else xp.concat([-noise, noise], axis=-1) / (self.sigma * 2**0.5)
+        )
         return xp.sum(xp.square(self.features(density, x, noise) - target), axis=-1) / 2
+
+    def _level(self, density: Density, noise: Array) -> Array:
+        """Each row's sigma, from the quantile of its last normal value."""
+        backend, cuts = density.backend, ndtri(np.arange(1, self.levels) / self.levels)
+        index = backend.xp.searchsorted(backend.array(cuts, noise), noise[:, -1] + 0)
+        return backend.xp.take(backend.array(self.sigmas, noise), index)

@@ -1,7 +1,7 @@
 """Pyro's models as pure functions."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 from unittest.mock import patch
 
@@ -21,6 +21,7 @@ from sm_ppl.models.site import Plate, Site
 from sm_ppl.pyro.distributions import Unnormalized
 from sm_ppl.pyro.nuts import run_nuts
 
+_LATE = "late params"
 _subsample = SubsampleMessenger._subsample
 
 
@@ -44,21 +45,28 @@ class Pyro(Host):
         with self.backend.float64(), self.unvalidated(), _seeded(0), store.scope(store.get_state()):
             yield
 
-    def run(self, call: Callable[[], Any], choose: Choose, seed: Any = 0) -> dict[str, Site]:
+    def run(
+        self, call: Callable[[], Any], choose: Choose, trees: dict[str, Any], seed: Any = 0
+    ) -> dict[str, Site]:
         recorder = _Recorder(choose)
         # No handler can lift a plate's subsample_size, which is checked after they have run.
         with patch.object(SubsampleMessenger, "_subsample", recorder.subsample), recorder:
-            recorder.evaluate(call)
+            with Promote(recorder.weights):
+                call()
+            if _LATE not in trees:
+                trees[_LATE] = recorder.find_late_params()
+            _declare(trees[_LATE])
         return recorder.sites
 
     def hidden(self) -> AbstractContextManager[Any]:
         return pyro.poutine.block()
 
     def intercept(
-        self, call: Callable[[], Any], hide: Collection[str], held: Mapping[str, Array]
+        self, call: Callable[[], Any], hide: Collection[str], held: Mapping[str, Array], trees: dict[str, Any]
     ) -> dict[str, Array]:
         with _Interceptor(hide, held) as interceptor:
             self.backend.evaluate(call)
+            _declare(trees.get(_LATE, []))
         return interceptor.values
 
     def normal(self, shape: tuple[int, ...]) -> Array:
@@ -108,8 +116,18 @@ class _Recorder(Messenger):
         self.batch_sizes: dict[str, int] = {}
 
     def evaluate(self, function: Function, *args: Any) -> Any:
-        with Promote(self.weights):
+        with Promote(self.weights), _Replay(self.sites):
             return function(*args)
+
+    def find_late_params(self) -> list[Site]:
+        """The params that are declared only once a log density is called, as a PyroModule's are."""
+        late = _Recorder(lambda site: None)
+        for site in self.sites.values():
+            if site.kind == "observed" and site.unnormalized:
+                # Data of the wrong shape is explained later.
+                with suppress(RuntimeError, ValueError, IndexError, TypeError), late, Promote():
+                    site.base.log_density(site.value)
+        return [site for site in late.sites.values() if site.kind == "param" and site.name not in self.sites]
 
     def subsample(self, name: str, size: Any = None, subsample_size: Any = None, *rest: Any) -> Any:
         self.batch_sizes[name] = size if subsample_size is None else subsample_size
@@ -145,9 +163,9 @@ class _Recorder(Messenger):
             value, constraint = store[name], store.get_state()["constraints"][name]
         if value is None:
             raise KeyError(f"param '{name}' has no starting value")
-        return Site(
-            name, "param", value() if callable(value) else value, constraint=constraint, plates=_plates(msg)
-        )
+        value = value() if callable(value) else value
+        in_module = isinstance(value, torch.nn.Parameter)
+        return Site(name, "param", value, constraint=constraint, plates=_plates(msg), in_module=in_module)
 
     def _sample(self, msg: Any) -> Site:
         name, mask = msg["name"], msg["mask"]
@@ -169,6 +187,24 @@ class _Recorder(Messenger):
         elif msg["is_observed"] and isinstance(site.base, pyro.distributions.Delta) and site.flat:
             site.kind = "deterministic"
         return site
+
+
+class _Replay(Messenger):
+    """Gives a log density that is called after its model has run the values of that run's params."""
+
+    def __init__(self, sites: Mapping[str, Site]) -> None:
+        super().__init__()
+        self.sites = sites
+
+    def _pyro_param(self, msg: Any) -> None:
+        msg["stop"] = True
+        if msg["name"] in self.sites:
+            msg["value"] = self.sites[msg["name"]].value
+
+
+def _declare(params: list[Site]) -> None:
+    for site in params:
+        pyro.param(site.name, site.value, constraint=site.constraint)
 
 
 def _plates(msg: Any) -> tuple[Plate, ...]:

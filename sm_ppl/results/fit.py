@@ -2,36 +2,40 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy import stats
 
 from sm_ppl.backends import Array
-from sm_ppl.errors import ScoreMatchingError, listed
-from sm_ppl.models.program import Run
-from sm_ppl.models.score_model import Fitted, ScoreModel
-from sm_ppl.models.structure import Structure
-from sm_ppl.results.labels import Labels
+from sm_ppl.errors import ScoreMatchingError
+from sm_ppl.models.host import Host
+from sm_ppl.models.network import Network
+from sm_ppl.models.score_model import ScoreModel
+from sm_ppl.results.origin import Origin, network_signature
+from sm_ppl.results.storage import write
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Fit:
-    """Estimates and their standard errors. Print it for a table.
+    """Estimates and their standard errors, or a trained network. Print it for a table.
 
     Attributes
     ----------
     params, stderr : dict
-        By site name, in constrained coordinates and in float64. An entry that the score does not identify
-        has an infinite standard error.
+        By site name, in constrained coordinates. An entry that the score does not identify has an infinite
+        standard error. A network's weights have none, so its `stderr` is empty.
     converged : bool
-        Whether the optimizer reached a minimum.
+        Whether the optimizer reached a minimum or, for a network, its held-out loss had levelled off.
     calibration : str
         How the standard errors were found.
     description : str
         The objective and the data.
     flaw : str or None
         Why the fitted density cannot be normalized, if it cannot.
+    history : pandas.DataFrame or None
+        For a network, the ``train`` and ``held_out`` loss for each row and coordinate, by step.
     """
 
     params: dict[str, Array]
@@ -40,20 +44,14 @@ class Fit:
     calibration: str
     description: str
     flaw: str | None
-    _run: Run = field(kw_only=True)
-    _structure: Structure = field(kw_only=True)
-    _labels: Labels = field(kw_only=True)
+    history: pd.DataFrame | None
+    _origin: Origin | Network = field(kw_only=True)
+    _entries: list[str] = field(kw_only=True)
 
     @cached_property
     def score_model(self) -> ScoreModel:
         """The density of the scored site at the estimates."""
-        blocks = self._structure.blocks
-        if len(blocks) > 1:
-            raise ScoreMatchingError(
-                f"The sites {listed([block.parts[0].name for block in blocks])} have a density each. Use "
-                "from_model(model, *args, params=fit.params, site=...)."
-            )
-        return Fitted(self._run, blocks[0])
+        return self._origin if isinstance(self._origin, Network) else self._origin.score_model()
 
     def summary(self, level: float = 0.95) -> pd.DataFrame:
         """Tabulate the estimates.
@@ -66,20 +64,65 @@ class Fit:
         Returns
         -------
         pandas.DataFrame
-            A row for each entry of each site, with its estimate, standard error and interval.
+            A row for each entry of each site, with its estimate, standard error and interval. For a network,
+            a few facts of its training.
         """
         if not 0 < level < 1:
             raise ScoreMatchingError(f"level={level!r} is not valid: pass a number between 0 and 1.")
-        numpy, tail = self._run.program.backend.numpy, (1 - level) / 2
-        names = [
-            entry for name, value in self.params.items() for entry in self._labels.entries(name, value.shape)
-        ]
+        if self.history is not None:
+            facts = {
+                "objective": self.description,
+                "weights": sum(int(np.prod(value.shape)) for value in self.params.values()),
+                "steps": self.history.index[-1],
+                "best step": self.history["held_out"].idxmin(),
+                "held-out loss": f"{self.history['held_out'].min():.5g}",
+                "levelled off": self.converged,
+            }
+            return pd.DataFrame({"training": facts})
+        numpy, tail = self._host.backend.numpy, (1 - level) / 2
         estimate, stderr = (
             np.concatenate([numpy(v).ravel() for v in d.values()]) for d in (self.params, self.stderr)
         )
         ends = {f"{100 * p:g}%": estimate + stats.norm.ppf(p) * stderr for p in (tail, 1 - tail)}
-        return pd.DataFrame({"estimate": estimate, "stderr": stderr, **ends}, index=names)
+        return pd.DataFrame({"estimate": estimate, "stderr": stderr, **ends}, index=self._entries)
+
+    def save(self, path: Any) -> None:
+        """Write the fit to one file, for `load`. The file holds no rows of data and no code.
+
+        Parameters
+        ----------
+        path : str or Path
+            It is replaced at once, or not at all.
+        """
+        origin, numpy = self._origin, self._host.backend.numpy
+        header = {name: getattr(self, name) for name in ("converged", "calibration", "description", "flaw")}
+        groups = {"params": self.params, "stderr": self.stderr}
+        with self._host.isolated():
+            if isinstance(origin, Network):
+                header |= {"kind": "network fit", "model": origin.describe()}
+                groups["inputs"] = {"shift": origin.shift, "scale": origin.scale, "sigmas": origin.sigmas}
+                groups["points"], groups["signature"] = network_signature(origin)
+            else:
+                selection = {name: origin.options.get(name) for name in ("sites", "data")}
+                header |= {"kind": "fit", "model": origin.structure.describe(), "selection": selection}
+                groups["held"] = dict(origin.program.held)
+                groups["points"], groups["signature"] = origin.signature()
+        if self.history is not None:
+            groups["training"] = {"history": self.history.reset_index().to_numpy(float)}
+        arrays = {group: {name: numpy(a) for name, a in each.items()} for group, each in groups.items()}
+        write(path, header | {"entries": self._entries}, arrays)
+
+    @property
+    def _host(self) -> Host:
+        return self._origin.host if isinstance(self._origin, Network) else self._origin.program.host
 
     def __repr__(self) -> str:
         table = self.summary().to_string(float_format="{:.5g}".format, max_rows=200)
-        return f"{self.description}; standard errors: {self.calibration}\n{table}\n{self.flaw or ''}".strip()
+        title = f"{self.description}; standard errors: {self.calibration}" if self.history is None else ""
+        return "\n".join(filter(None, [title, table, self.flaw]))
+
+
+def history_table(history: np.ndarray) -> pd.DataFrame:
+    return pd.DataFrame(
+        history[:, 1:], pd.Index(history[:, 0].astype(int), name="step"), ["train", "held_out"]
+    )

@@ -2,9 +2,10 @@
 
 from sm_ppl.verbs.adapters import Adapters
 from sm_ppl.verbs.fitting import Fitting
+from sm_ppl.verbs.loading import Loading
 from sm_ppl.verbs.posteriors import Posteriors
 from sm_ppl.verbs.sampling import Sampling
 
 
-class Verbs(Adapters, Fitting, Posteriors, Sampling):
+class Verbs(Adapters, Fitting, Loading, Posteriors, Sampling):
     """All of them."""

@@ -3,8 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from sm_ppl.backends import Function
-from sm_ppl.errors import ScoreMatchingError, listed
+from sm_ppl.errors import ScoreMatchingError, listed, require_count
+from sm_ppl.inference.problems import choose_sigmas
+from sm_ppl.models.network import Network
 from sm_ppl.models.potential import Potential
 from sm_ppl.models.score_model import Fitted, ScoreModel
 from sm_ppl.models.structure import Names, find_structure
@@ -39,6 +43,58 @@ class Adapters(Verb):
         ScoreModel
         """
         return Potential(self._host, potential_fn, example, params, support)
+
+    def from_energy(self, network: Any, *, example: Any, noise_conditional: bool = False) -> ScoreModel:
+        """Make a score model from a network that maps a batch of rows to energies, or negative log densities.
+
+        The network is copied and put in evaluation mode, so `fit` leaves the user's own unchanged.
+
+        Parameters
+        ----------
+        network : torch.nn.Module, Flax or Equinox module, or EnergyMLP
+        example : array
+            One row, of any shape.
+        noise_conditional : bool, optional
+            Whether the call is ``network(x, sigma)``, with one sigma for each row.
+
+        Returns
+        -------
+        ScoreModel
+        """
+        return Network(self._host, network, example, False, noise_conditional)
+
+    def from_score(self, network: Any, *, example: Any, noise_conditional: bool = False) -> ScoreModel:
+        """Make a score model from a network that outputs the score itself, and so has no density.
+
+        Parameters
+        ----------
+        network : torch.nn.Module, Flax or Equinox module, or ScoreMLP
+        example, noise_conditional
+            As for `from_energy`.
+
+        Returns
+        -------
+        ScoreModel
+        """
+        return Network(self._host, network, example, True, noise_conditional)
+
+    def choose_sigmas(self, x: Any, count: int | None = None) -> np.ndarray:
+        """Choose noise levels for `Denoising`, from the data's diameter down to below the spacing of its rows.
+
+        Parameters
+        ----------
+        x : array
+            The rows, on the first axis.
+        count : int, optional
+            By default each level is about 1.3 times the next.
+
+        Returns
+        -------
+        ndarray
+            A geometric sequence, largest first.
+        """
+        require_count("count", 2 if count is None else count, 2)
+        return choose_sigmas(self._host.backend.numpy(x), count)
 
     def from_model(
         self,

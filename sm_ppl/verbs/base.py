@@ -31,7 +31,9 @@ def bind(host: Host, model: Any, args: Any, kwargs: Any, params: Any, init: Any)
     """A program that estimates every site that `params` does not hold."""
     program = Program.bind(host, model, args, kwargs, held=params, init=init)
     require_known(
-        "params", params or {}, [*program.held, *(parameter.name for parameter in program.parameters)]
+        "params",
+        host.flatten(params or {}),
+        [*program.held, *(parameter.name for parameter in program.parameters)],
     )
     return program
 

@@ -11,12 +11,16 @@ from sm_ppl.inference.calibration import require_calibration
 from sm_ppl.inference.estimate import estimate
 from sm_ppl.inference.loss import Loss
 from sm_ppl.inference.tails import find_flaw
+from sm_ppl.inference.training import Schedule
+from sm_ppl.models.network import Network
 from sm_ppl.models.structure import Names, find_structure
 from sm_ppl.objectives import Objective
 from sm_ppl.results.fit import Fit
 from sm_ppl.results.labels import find_labels
+from sm_ppl.results.origin import Origin
 from sm_ppl.samplers.run import progress_bar
 from sm_ppl.verbs.base import Verb, bind, generator
+from sm_ppl.verbs.training import fit_by_minibatch, fit_network
 
 
 class Fitting(Verb):
@@ -32,6 +36,11 @@ class Fitting(Verb):
         params: Mapping[str, Any] | None = None,
         clusters: Any = None,
         calibration: str | float = "auto",
+        refine: bool = False,
+        optimizer: Any = None,
+        batch_size: int | None = None,
+        num_steps: int | None = None,
+        checkpoint: Any = None,
         model_kwargs: Mapping[str, Any] | None = None,
         engine: str = "auto",
         seed: int | None = 0,
@@ -40,7 +49,8 @@ class Fitting(Verb):
         """Estimate a model's param and latent sites by score matching, in float64.
 
         Without priors the estimate minimizes the loss and has sandwich standard errors. With priors it is the
-        calibrated posterior's mode in constrained coordinates, with errors from its curvature.
+        calibrated posterior's mode in constrained coordinates, with errors from its curvature. A network
+        is trained by minibatch, keeping the averaged weights with the lowest held-out loss.
 
         Parameters
         ----------
@@ -64,12 +74,20 @@ class Fitting(Verb):
             A label for each row. Rows with one label may be dependent.
         calibration : {"auto", "sandwich", "temperature"} or float, optional
             How the loss is turned into an error or a posterior. A number multiplies the loss as it is.
+        refine : bool, optional
+            Whether to go on from the score-matching answer to the likelihood's.
+        optimizer : callable or optax optimizer, optional
+            For a network, in place of Adam. In Pyro it makes a ``torch.optim`` optimizer from a list of weights.
+        batch_size, num_steps : int, optional
+            For a network. The defaults are 256 and up to 4000, stopping once the held-out loss stalls.
+        checkpoint : str or Path, optional
+            For a network: a file that is written as training goes, and resumed from if it exists.
         model_kwargs : dict, optional
             The model's keyword arguments.
         engine : {"auto", "eager", "trace", "jit"}, optional
             ``"trace"`` is Pyro's compiled route and ``"jit"`` NumPyro's.
         seed : int, optional
-            For the noise of `Sliced` and `Denoising`.
+            For the noise of `Sliced` and `Denoising`, a network's batches and the draws of `refine`.
         progress : bool, optional
             By default a bar appears once the work has taken two seconds.
 
@@ -82,8 +100,17 @@ class Fitting(Verb):
         ScoreMatchingError
             Where the data is bad, or the answer would not be right.
         """
+        options = {name: value for name, value in locals().items() if name not in ("self", "model", "args")}
         require_calibration(calibration)
-        host = self._engine(engine)
+        host, rng = self._engine(engine), generator(seed)
+        schedule = Schedule(optimizer, batch_size, num_steps, checkpoint)
+        if isinstance(model, Network):
+            return fit_network(host, model, args, schedule, options)
+        with host.isolated():
+            program = bind(host, model, args, model_kwargs, params, init)
+            structure = find_structure(program, sites, data, support)
+            if schedule != Schedule() or sum(parameter.layer for parameter in program.parameters) > 1:
+                return fit_by_minibatch(program, structure, schedule, options)
         points: list[np.ndarray] = []
 
         def so_far(_: None) -> dict[str, Array] | None:
@@ -95,9 +122,7 @@ class Fitting(Verb):
             bar.update()
 
         with host.isolated(), recovering(so_far), progress_bar(progress, "fit") as bar:
-            program = bind(host, model, args, model_kwargs, params, init)
-            structure = find_structure(program, sites, data, support)
-            loss = Loss(program, structure, objective, clusters, generator(seed))
+            loss = Loss(program, structure, objective, clusters, rng)
             found = estimate(loss, calibration, tick)
             run, labels = program.at(host.backend.array(found.point)), find_labels(program.probe(0))
             description, flaw = loss.describe(), find_flaw(run, structure)
@@ -106,14 +131,8 @@ class Fitting(Verb):
         values, stderr = (
             {name: host.backend.export(v) for name, v in d.items()} for d in (found.values, found.stderr)
         )
+        entries = [entry for name, value in values.items() for entry in labels.entries(name, value.shape)]
+        origin = Origin(run, structure, options)
         return Fit(
-            values,
-            stderr,
-            True,
-            found.calibration,
-            description,
-            flaw,
-            _run=run,
-            _structure=structure,
-            _labels=labels,
+            values, stderr, True, found.calibration, description, flaw, None, _origin=origin, _entries=entries
         )

@@ -9,11 +9,13 @@ import numpy as np
 from sm_ppl.errors import ScoreMatchingError, recovering, require_choice
 from sm_ppl.inference.predictive import predict
 from sm_ppl.inference.tails import require_normalizable
+from sm_ppl.models.network import Network
 from sm_ppl.models.score_model import ScoreModel
 from sm_ppl.models.structure import Names, find_structure
 from sm_ppl.results.arviz import by_site, dataset, groups_of, to_arviz
 from sm_ppl.results.diagnostics import diagnose
 from sm_ppl.results.labels import Labels, find_labels
+from sm_ppl.samplers.annealed import Walker, anneal, wander
 from sm_ppl.samplers.run import Draws, Plan, run_chains
 from sm_ppl.verbs.base import Verb, bind_trained, generator
 
@@ -58,8 +60,8 @@ class Sampling(Verb):
                 "sample takes a ScoreModel: fit(...).score_model, from_model or from_potential."
             )
         host, rng, target = self._engine(engine), generator(seed), score_model.conditional
-        rows = prod(target.batch_shape)
-        methods = target.block.support.methods
+        rows, network = prod(target.batch_shape), score_model if isinstance(score_model, Network) else None
+        methods = _methods(score_model, method)
         method = method or ("mala" if rows > 1 and methods[0] == "nuts" else methods[0])
         require_choice("method", method, methods)
         # In the coordinates that remove an edge, light tails become very steep.
@@ -71,20 +73,23 @@ class Sampling(Verb):
         start = np.broadcast_to(target.points[index], (num_chains, rows, target.points.shape[1]))
 
         def posterior_of(draws: Draws) -> Any:
-            labels = find_labels(target.whole)
             values = target.block.export(draws.positions, (*draws.positions.shape[:2], *target.batch_shape))
+            with host.isolated():
+                labels = Labels() if network else find_labels(target.whole)
             labels.dims = {
-                name: labels.dims[name][len(labels.dims[name]) - value.ndim + 2 :]
-                for name, value in values.items()
+                name: dims[len(dims) - values[name].ndim + 2 :]
+                for name, dims in labels.dims.items()
+                if name in values
             }
             return dataset(values, labels, method=method, engine=draws.route)
 
-        with (
-            host.isolated(),
-            recovering(lambda draws: draws and to_arviz({"posterior": posterior_of(draws)})),
-        ):
-            require_normalizable(target)
-            draws = run_chains(host, target.block.support, target.log_density, start, plan, rng)
+        with recovering(lambda draws: draws and to_arviz({"posterior": posterior_of(draws)})):
+            if network and (method == "annealed" or not network.has_density):
+                draws = (anneal if method == "annealed" else wander)(Walker(network, host.backend, rng), plan)
+            else:
+                with host.isolated():
+                    require_normalizable(target)
+                    draws = run_chains(host, target.block.support, target.log_density, start, plan, rng)
             posterior = posterior_of(draws)
         posterior.attrs.update(diagnose(posterior, draws.stats["diverging"]))
         return to_arviz({"posterior": posterior, "sample_stats": dataset(draws.stats, Labels())})
@@ -168,3 +173,20 @@ class Sampling(Verb):
                 "posterior_predictive": predictive.assign_coords(chain=posterior.chain, draw=posterior.draw),
             }
         )
+
+
+def _methods(model: ScoreModel, asked: str | None) -> tuple[str, ...]:
+    """The samplers that a model allows, the default first."""
+    annealed = ("annealed",) if isinstance(model, Network) and len(model.sigmas) > 1 else ()
+    if asked == "annealed" and not annealed:
+        raise ScoreMatchingError(
+            "method='annealed' needs a noise-conditional network that fit trained with Denoising(sigmas)."
+        )
+    if model.has_density:
+        return (*annealed, *model.conditional.block.support.methods)
+    if asked in ("nuts", "mala", "tempered"):
+        raise ScoreMatchingError(
+            f"method='{asked}' accepts or rejects by the density, but this network gives only a score. Use "
+            "method='annealed' or 'langevin', or train an energy with from_energy."
+        )
+    return (*annealed, "langevin")

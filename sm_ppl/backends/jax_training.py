@@ -1,0 +1,84 @@
+"""Flax and Equinox modules, and optax."""
+
+import sys
+from importlib import import_module
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from sm_ppl.backends import Array, Function
+from sm_ppl.backends.jax_trees import named_leaves, with_leaves
+from sm_ppl.backends.training import MAX_NORM, Descent, Module, Weights, learning_rate
+from sm_ppl.errors import ScoreMatchingError
+
+
+def open_module(network: Any, inputs: tuple[Array, ...]) -> Module:
+    """Each kind is put in inference mode: dropout would make the density random, and BatchNorm tie its rows."""
+
+    def is_from(library: str) -> bool:
+        return library in sys.modules and isinstance(network, import_module(library).Module)
+
+    if is_from("flax.linen"):
+        variables = network.init(jax.random.key(0), *inputs)
+        tree, call = variables["params"], lambda tree, *xs: network.apply({**variables, "params": tree}, *xs)
+    elif is_from("flax.nnx"):
+        nnx = import_module("flax.nnx")
+        (network := nnx.clone(network)).eval()
+        graph, tree, rest = nnx.split(network, nnx.Param, ...)
+        call = lambda tree, *xs: nnx.merge(graph, tree, rest, copy=True)(*xs)  # noqa: E731
+    elif is_from("equinox"):
+        equinox = import_module("equinox")
+        tree, rest = equinox.partition(equinox.nn.inference_mode(network), equinox.is_inexact_array)
+        # Equinox's layers take one row at a time.
+        call = lambda tree, *xs: jax.vmap(equinox.combine(tree, rest))(*xs)  # noqa: E731
+        try:
+            jax.eval_shape(call, tree, *inputs)
+        except (TypeError, ValueError, IndexError):
+            call = lambda tree, *xs: equinox.combine(tree, rest)(*xs)  # noqa: E731
+    else:
+        raise ScoreMatchingError(
+            f"The network must be a Flax or Equinox module, not {type(network).__name__}."
+        )
+
+    def apply(weights: Weights, x: Array, *others: Array) -> Array:
+        return call(with_leaves(tree, {name: w.astype(x.dtype) for name, w in weights.items()}), x, *others)
+
+    return Module(named_leaves(tree), apply)
+
+
+class JaxDescent(Descent):
+    def __init__(self, backend: Any, loss: Function, weights: Weights, optimizer: Any) -> None:
+        if not isinstance(optimizer, optax.GradientTransformation | None):
+            raise ScoreMatchingError("optimizer= must be an optax optimizer, such as optax.adamw(1e-3).")
+        chain = optax.chain(
+            optax.clip_by_global_norm(MAX_NORM), optimizer or optax.adam(learning_rate(weights))
+        )
+        self.backend, self.weights, self.average = backend, dict(weights), dict(weights)
+        self.moments = backend.compile(chain.init)(weights)
+
+        def step(state: Any, item: Any, _: Any) -> Any:
+            (weights, average, moments), (rate, share, *batch) = state, item
+            value, gradients = jax.value_and_grad(loss)(weights, *batch)
+            updates, moments = chain.update(gradients, moments, weights)
+            weights = optax.apply_updates(weights, optax.tree.scale(rate, updates))
+            return (weights, optax.incremental_update(weights, average, share), moments), value
+
+        self.loop = backend.scan(step)
+
+    def run(self, rates: np.ndarray, shares: np.ndarray, batches: tuple[Any, ...]) -> np.ndarray:
+        like = next(iter(self.weights.values()))
+        items = jax.tree.map(lambda x: self.backend.array(x, like), (rates, shares, *batches))
+        (self.weights, self.average, self.moments), losses = self.loop(self._all, items, ())
+        return np.asarray(losses)
+
+    def state(self) -> dict[str, np.ndarray]:
+        return {name: np.asarray(value) for name, value in named_leaves(self._all).items()}
+
+    def restore(self, state: dict[str, np.ndarray]) -> None:
+        self.weights, self.average, self.moments = with_leaves(self._all, jax.device_put(state))
+
+    @property
+    def _all(self) -> Any:
+        return self.weights, self.average, self.moments

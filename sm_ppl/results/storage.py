@@ -1,0 +1,70 @@
+"""One safetensors file, with a JSON header among its metadata."""
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from sm_ppl.errors import ScoreMatchingError
+
+FORMAT_VERSION = 1
+
+Groups = Mapping[str, Mapping[str, np.ndarray]]
+
+
+def write(path: Any, header: Mapping[str, Any], groups: Groups) -> None:
+    """The file appears whole or not at all."""
+    path = Path(path)
+    arrays = {
+        f"{group}/{name}": np.array(a, order="C")
+        for group, each in groups.items()
+        for name, a in each.items()
+    }
+    header = {**header, "version": FORMAT_VERSION, "order": list(arrays), "digest": digest(arrays)}
+    if path.is_dir() or not path.parent.is_dir():
+        raise ScoreMatchingError(f"Cannot write '{path}'. Give the path of a file, in a folder that exists.")
+    with TemporaryDirectory(dir=path.parent) as folder:
+        with open(Path(folder, "part"), "wb") as file:
+            file.write(save(arrays, {"sm_ppl": json.dumps(header)}))
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(file.name, path)
+
+
+def read(path: Any, *kinds: str) -> tuple[dict[str, Any], dict[str, dict[str, np.ndarray]]]:
+    try:
+        with safe_open(os.fspath(path), "numpy") as file:
+            header = json.loads(file.metadata()["sm_ppl"])
+            if header["version"] > FORMAT_VERSION:
+                raise ScoreMatchingError(f"'{path}' has format version {header['version']}. Upgrade sm_ppl.")
+            arrays = {name: file.get_tensor(name) for name in header["order"]}
+        if header["digest"] != digest(arrays):
+            raise SafetensorError("its arrays have changed")
+    except (SafetensorError, OSError, KeyError, TypeError, json.JSONDecodeError) as error:
+        raise ScoreMatchingError(
+            f"'{path}' cannot be read: it is missing, truncated, damaged or was not written by sm_ppl ({error})."
+        ) from None
+    if header["kind"] not in kinds:
+        raise ScoreMatchingError(
+            f"'{path}' holds a saved {header['kind']}, but a saved {kinds[0]} is needed here."
+        )
+    groups: dict[str, dict[str, np.ndarray]] = {}
+    for key, array in arrays.items():
+        group, name = key.split("/", 1)
+        groups.setdefault(group, {})[name] = array
+    return header, groups
+
+
+def digest(arrays: Mapping[str, np.ndarray]) -> str:
+    state = hashlib.sha256()
+    for name, array in arrays.items():
+        state.update(name.encode())
+        state.update(np.ascontiguousarray(array))
+    return state.hexdigest()
