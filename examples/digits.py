@@ -28,7 +28,7 @@ drawn = {
     "annealed Langevin": sm.sample(fit.score_model, num_samples=100, seed=0)["posterior"]["x"].to_numpy(),
     "Gaussian": np.random.default_rng(0).multivariate_normal(flat.mean(0), np.cov(flat.T), 400),
 }
-_, axes = plt.subplots(1, 3, figsize=(11, 4.2))
+_, axes = plt.subplots(1, 3, figsize=(11, 4.6))
 for ax, (name, images) in zip(axes, drawn.items(), strict=True):
     images = images.reshape(400, 64).round().clip(0, 16)
     if name != "held-out digits":

@@ -14,7 +14,7 @@ _, axes = plt.subplots(2, 3, figsize=(12, 6.5))
 
 for ax, objective in zip(axes[0], [sm.Exact(), sm.Sliced(), sm.Denoising(0.05)], strict=True):
     fit = sm.fit(sm.from_energy(sm.EnergyMLP(48), example=x[0]), x, objective=objective, num_steps=2000)
-    sm.plot_score(fit.score_model, x, ax=ax).set_title(str(objective))
+    sm.plot_score(fit.score_model, x, ax=ax).set_title(type(objective).__name__)
 
 fit = sm.fit(sm.from_score(sm.ScoreMLP(64), example=x[0]), x, objective=sm.Denoising(sm.choose_sigmas(x)))
 print(fit)

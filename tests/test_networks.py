@@ -70,7 +70,7 @@ def test_a_score_has_no_density_but_is_sampled_by_langevin(kind, rng):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_network_inside_a_model_is_trained_by_fit_and_by_svi(kind, rng):
-    (lib, network), x = mlp(kind), rng.normal(1, 0.7, (2000, 2))
+    (lib, network), x = mlp(kind), rng.normal(1, 0.7, (5000, 2))
 
     def model(x):
         if kind == "torch":

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from sm_ppl.backends import Array, Function
+from sm_ppl.backends import Array, Backend, Function
 from sm_ppl.errors import ScoreMatchingError, listed
 from sm_ppl.inference.linalg import BUDGET
 from sm_ppl.models.arguments import Arguments
@@ -30,12 +30,19 @@ def require_room_for(run: Run, count: int) -> None:
 
 def site_values(program: Program, run: Function, draws: Values) -> Values:
     """`reported` for each draw, where ``run(draw)`` runs the program."""
-    backend, count = program.backend, len(next(iter(draws.values())))
-    first = run({name: backend.array(values[0]) for name, values in draws.items()})
+    first = run({name: program.backend.array(values[0]) for name, values in draws.items()})
     # Without deterministic sites, nothing that grows with the rows is kept.
-    rows = [np.prod(site.value.shape) for site in first.of_kind("observed", "deterministic")]
-    size = -(-count // -(-count * int(max(rows, default=1)) // (10 * BUDGET)))
-    mapped = backend.compile(backend.vmap(lambda draw: reported(run(draw))))
+    cost = max(
+        int(np.prod(site.value.shape)) for site in first.of_kind("observed", "deterministic", "latent")
+    )
+    found = map_draws(program.backend, lambda draw: reported(run(draw)), draws, cost // 10)
+    return {name: found[name] for name in reported(first)}
+
+
+def map_draws(backend: Backend, function: Function, draws: Values, cost: int) -> Values:
+    """Apply a function from a dict to a dict to each draw, where one call holds about `cost` numbers."""
+    count, mapped = len(next(iter(draws.values()))), backend.compile(backend.vmap(function))
+    size = -(-count // -(-count * max(cost, 1) // BUDGET))
     chunks = [
         mapped(
             {name: backend.array(values[np.arange(i, i + size) % count]) for name, values in draws.items()}
@@ -43,8 +50,16 @@ def site_values(program: Program, run: Function, draws: Values) -> Values:
         for i in range(0, count, size)
     ]
     return {
-        name: np.concatenate([backend.numpy(c[name]) for c in chunks])[:count] for name in reported(first)
+        name: np.concatenate([backend.numpy(chunk[name]) for chunk in chunks])[:count] for name in chunks[0]
     }
+
+
+def notable(draws: Values) -> list[int]:
+    """The most central draw, then the few that lie farthest out."""
+    flat = np.concatenate([values.reshape(len(values), -1) for values in draws.values()], 1)
+    z = (flat - flat.mean(0)) / np.maximum(flat.std(0), 1e-300)
+    distance, ends = np.square(z).sum(1), np.unique([z.argmin(0), z.argmax(0)])
+    return [int(distance.argmin()), *ends[np.argsort(-distance[ends])[:6]].tolist()]
 
 
 def guide_draws(program: Program, guide: Any, params: Mapping[str, Any], count: int, seed: int) -> Values:

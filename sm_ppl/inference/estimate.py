@@ -12,6 +12,7 @@ from sm_ppl.inference.loss import Loss
 from sm_ppl.inference.minimum import find_minimum
 from sm_ppl.inference.optimize import Tick
 from sm_ppl.inference.posterior import Posterior
+from sm_ppl.inference.refine import refined
 from sm_ppl.inference.sandwich import find_sandwich
 from sm_ppl.models.linear import InValues
 
@@ -25,11 +26,15 @@ class Estimate(NamedTuple):
     calibration: str
 
 
-def estimate(loss: Loss, calibration: Any, tick: Tick) -> Estimate:
+def estimate(loss: Loss, calibration: Any, refine: bool, rng: np.random.Generator, tick: Tick) -> Estimate:
     program = loss.program
     sites = program.probe(0).of_kind("latent", "observed", "factor")
-    if any(site.name not in loss.structure.replaced and site.name not in program.held for site in sites):
-        return _posterior_mode(loss, calibration, tick)
+    if refine or any(
+        site.name not in loss.structure.replaced and site.name not in program.held for site in sites
+    ):
+        energy = refined(loss, rng, tick) if refine else calibrate(loss, calibration, tick)
+        posterior = Posterior(loss, energy, jacobian=False)
+        return posterior.settle(lambda each: (found := _mode(each, tick), found.point[None]))[0]
     minimum = find_minimum(loss, tick)
     if minimum.edge.any():
         raise ScoreMatchingError(
@@ -45,11 +50,6 @@ def estimate(loss: Loss, calibration: Any, tick: Tick) -> Estimate:
             f"{calibration:g}",
         )
     return _constrain(loss, minimum.point, root @ inner @ root.T, sandwich.spectrum, method)
-
-
-def _posterior_mode(loss: Loss, calibration: Any, tick: Tick) -> Estimate:
-    posterior = Posterior(loss, calibrate(loss, calibration, tick), jacobian=False)
-    return posterior.settle(lambda each: (found := _mode(each, tick), found.point[None]))[0]
 
 
 def _mode(posterior: Posterior, tick: Tick) -> Estimate:

@@ -1,11 +1,16 @@
 """The true likelihood of the scored sites, with their normalizers summed numerically."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from sm_ppl.backends import Array
+from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.inference.energies import Calibration
 from sm_ppl.inference.loss import Loss
-from sm_ppl.inference.quadrature import Rule, Values, find_rule
+from sm_ppl.inference.normalizer import is_tame
+from sm_ppl.inference.quadrature import Known, Rule, Values, find_rule
+from sm_ppl.models.blocks import Block
 from sm_ppl.models.conditional import Conditional
 from sm_ppl.models.program import Run
 
@@ -26,8 +31,8 @@ class Likelihood(Calibration):
         program = loss.program
         values = program.at(loss.backend.array(program.start if start is None else start)).values
         rules = [
-            density and find_rule(density, [values], float(term.count.sum()))
-            for term, density in zip(loss.terms, loss.densities, strict=True)
+            exact_rule(each, [values], term.rows)
+            for term, each in zip(loss.terms, loss.densities, strict=True)
         ]
         found = [rule for rule in rules if rule]
         return cls(loss, found, start) if len(found) == len(rules) else None
@@ -40,11 +45,13 @@ class Likelihood(Calibration):
         values = [self.loss.program.at(self.loss.backend.array(point)).values for point in points]
         rules = []
         for term, rule in zip(self.loss.terms, self.rules, strict=True):
-            level = rule.level
-            finer = rule if level is None else find_rule(rule.density, values, float(term.count.sum()), level)
+            if rule.level is None:
+                finer = rule if all(is_tame(rule.weights(each), 0.05) for each in values) else None
+            else:
+                finer = exact_rule(rule.density, values, term.rows, rule.level)
             if finer is None:
                 return None
-            rules.append(rule if finer.level == level else finer)
+            rules.append(rule if finer.level == rule.level else finer)
         return self if rules == self.rules else Likelihood(self.loss, rules, points.mean(0))
 
 
@@ -52,3 +59,20 @@ def pointwise(rule: Rule, x: Array, values: Values) -> Array:
     """The normalized log density of each row."""
     density: Conditional = rule.density.at(values)
     return density.log_density(x) - rule.log_normalizer(values)
+
+
+def exact_rule(
+    density: Conditional | None, values: Sequence[Values], rows: float, level: int = 0
+) -> Rule | None:
+    """A rule that needs no draws, if there is one."""
+    return density and (Known(density) if density.normalized else find_rule(density, values, rows, level))
+
+
+def require_shared(density: Conditional | None, block: Block) -> Conditional:
+    if density is None or density.batch_shape:
+        raise ScoreMatchingError(
+            f"{block.label} has a density for each row, from covariates or masks, whose normalizers are too large to "
+            "sum or integrate, or do not exist. That takes rows of one or two continuous values, or few discrete "
+            "states. Use the calibrated answer without refine=True, and sm.compare."
+        )
+    return density

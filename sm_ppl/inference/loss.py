@@ -1,6 +1,5 @@
 """The summed loss of a model, and its derivatives in the unconstrained parameters."""
 
-from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +14,7 @@ from sm_ppl.inference.reduction import reduce_term
 from sm_ppl.inference.smoothness import Smoothness, require_gradient
 from sm_ppl.inference.terms import Term
 from sm_ppl.models.blocks import Block
-from sm_ppl.models.conditional import Conditional
+from sm_ppl.models.conditional import Conditional, density_of
 from sm_ppl.models.program import Program, Run
 from sm_ppl.models.structure import Structure
 from sm_ppl.models.validation import require_finite_loss
@@ -35,6 +34,11 @@ def require_all_rows(run: Run) -> None:
 class Loss:
     """The sum over all scored rows, on fixed noise.
 
+    Parameters
+    ----------
+    kept : list of ndarray, optional
+        For each block, which of its rows to use.
+
     Attributes
     ----------
     units : list of ndarray
@@ -44,7 +48,13 @@ class Loss:
     """
 
     def __init__(
-        self, program: Program, structure: Structure, objective: Any, clusters: Any, rng: np.random.Generator
+        self,
+        program: Program,
+        structure: Structure,
+        objective: Any,
+        clusters: Any,
+        rng: np.random.Generator,
+        kept: list[np.ndarray] | None = None,
     ) -> None:
         self.program, self.structure, self.backend = program, structure, program.backend
         run, size = program.probe(0), len(program.start)
@@ -53,7 +63,7 @@ class Loss:
                 "The model has nothing to estimate. Give it a param site or a latent site."
             )
         require_all_rows(run)
-        self.units = _units(run, structure.blocks, clusters)
+        self.units = find_units(run, structure.blocks, clusters)
         if size > MAX_PARAMETERS or size * sum(map(len, self.units)) > MAX_GRADIENTS:
             raise ScoreMatchingError(
                 f"The model has {size:,} parameters and {sum(map(len, self.units)):,} rows. Standard errors and "
@@ -64,8 +74,10 @@ class Loss:
         self.label = ", ".join(block.label for block in structure.blocks)
         self.terms: list[Term] = []
         self.smoothness: list[Smoothness] = []
-        for block in structure.blocks:
+        for index, block in enumerate(structure.blocks):
             term = make_term(run, block, objective, rng)
+            if kept is not None:
+                term.count = term.count * self.backend.array(kept[index])
             features, smoothness = check_density(term, run, program.near(program.start, 0))
             self.terms.append(reduce_term(term, run, features))
             self.smoothness += smoothness
@@ -79,15 +91,8 @@ class Loss:
 
     @cached_property
     def densities(self) -> list[Conditional | None]:
-        """Each block's density, or None where its rows have none that could be normalized."""
-        run, found = self.program.probe(0), list[Conditional | None]()
-        for block in self.structure.blocks:
-            kept = self.backend.numpy(True if (kept := block.kept(run)) is None else kept)
-            found.append(None)
-            with suppress(ScoreMatchingError):
-                if not kept.ndim or (kept == kept[:, :1]).all():
-                    found[-1] = Conditional(run, block)
-        return found
+        run = self.program.probe(0)
+        return [density_of(run, block) for block in self.structure.blocks]
 
     def describe(self) -> str:
         return "; ".join(term.describe() for term in self.terms)
@@ -124,14 +129,19 @@ class Loss:
         """The gradients of the independent units. As in the hosts, a row with scale 2 stands for two rows."""
         key = point.tobytes() + step.tobytes()
         if key not in self._gradients:
-            self._gradients = {key: self._unit_gradients(point, step)}
+            found = {index: term.row_gradients(point, step) for index, term in enumerate(self.terms)}
+            self._gradients = {key: self.by_unit(found)}
         return self._gradients[key]
 
-    def _unit_gradients(self, point: np.ndarray, step: np.ndarray) -> np.ndarray:
-        total = np.zeros((len(self._counted), len(point)))
-        for term, units in zip(self.terms, self.units, strict=True):
-            count = self.backend.numpy(term.count)
-            np.add.at(total, units, np.sqrt(count)[:, None] * term.row_gradients(point, step))
+    def by_unit(self, tables: dict[int, np.ndarray]) -> np.ndarray:
+        """Add up some terms' tables, each with a row for each of the term's."""
+        total = np.zeros((len(self._counted), next(iter(tables.values())).shape[1]))
+        for index, table in tables.items():
+            np.add.at(
+                total,
+                self.units[index],
+                np.sqrt(self.backend.numpy(self.terms[index].count))[:, None] * table,
+            )
         return total[self._counted]
 
     def leverage(self, point: np.ndarray, directions: np.ndarray) -> np.ndarray:
@@ -157,7 +167,7 @@ class Loss:
         return gram_columns(self.backend, self.features_at, self.cost)
 
 
-def _units(run: Run, blocks: tuple[Block, ...], clusters: Any) -> list[np.ndarray]:
+def find_units(run: Run, blocks: tuple[Block, ...], clusters: Any) -> list[np.ndarray]:
     """Blocks with the same rows are taken to describe the same units, which costs little if they do not."""
     shapes = [block.row_shape(run) for block in blocks]
     if clusters is None:

@@ -5,9 +5,11 @@ from math import prod
 from typing import Any
 
 import numpy as np
+from scipy.special import softmax
 
-from sm_ppl.backends import Array
+from sm_ppl.backends import Array, Function
 from sm_ppl.errors import ScoreMatchingError
+from sm_ppl.inference.draws import map_draws, notable
 from sm_ppl.inference.tails import require_normalizable
 from sm_ppl.models.blocks import Block
 from sm_ppl.models.conditional import Conditional
@@ -16,6 +18,7 @@ from sm_ppl.models.structure import Structure
 from sm_ppl.samplers.chains import Chains
 from sm_ppl.samplers.run import progress_bar, require_room
 from sm_ppl.samplers.space import Space
+from sm_ppl.samplers.tempering import Explorer, resample
 
 Values = dict[str, np.ndarray]
 
@@ -78,11 +81,12 @@ def _by_chains(
             "factor one value for each row."
         )
 
-    density = Conditional(run, block)
-    for index in _extremes({name: values for name, values in known.items() if name in program.held}):
-        require_normalizable(
-            density.at({name: backend.array(v[index]) for name, v in known.items() if name in program.held})
-        )
+    few = [{name: backend.array(values[i]) for name, values in known.items()} for i in notable(known)]
+    density = Conditional(program.run(few[0]), block)
+    for values in few:
+        require_normalizable(density.at(values))
+    explorer = Explorer(density, backend, rng)
+    starts = _by_weight(explorer, block, known, len(data)) if explorer.separated else None
 
     def log_density(x: Array, values: Mapping[str, Array]) -> Array:
         return backend.vmap(lambda rows, one: block.log_density(program.run(one), masked=False)(rows))(
@@ -103,19 +107,44 @@ def _by_chains(
         settled = chains.warm_up(_PILOT_STEPS, lambda _: None)["position"][-_BLOCK * 8 * chains.sweep :]
         settled = settled.reshape(-1, *data.shape)
         for first in range(0, count, size):
-            start = np.take_along_axis(settled, rng.integers(len(settled), size=(size, len(data), 1)), 0)
-            place(np.arange(first, first + size) % count, start)
-            found.append(_until_mixed(chains, block))
+            index = np.arange(first, first + size) % count
+            if starts:
+                # The pool has the right law already, and steps only tell its copies apart.
+                place(index, starts(index))
+                found.append([chains.advance() for _ in range(3 * chains.sweep)][-1]["position"][-1])
+            else:
+                place(
+                    index,
+                    np.take_along_axis(settled, rng.integers(len(settled), size=(size, len(data), 1)), 0),
+                )
+                found.append(_until_mixed(chains, block))
             bar.update(min(size, count - first))
     return block.split(space.rows(np.concatenate(found)[:count]), (count, *block.row_shape(run)))
 
 
-def _extremes(draws: Values) -> list[int]:
-    """The few draws that lie farthest out, where a density is likeliest to be improper."""
-    flat = np.concatenate([values.reshape(len(values), -1) for values in draws.values()], 1)
-    z = (flat - flat.mean(0)) / np.maximum(flat.std(0), 1e-300)
-    found = np.unique([z.argmin(0), z.argmax(0)])
-    return found[np.argsort(-np.square(z[found]).sum(1))[:8]].tolist()
+def _by_weight(explorer: Explorer, block: Block, known: Values, rows: int) -> Function:
+    """Starts for any draws, from one tempered pool that each draw reweights to its own density."""
+    density, backend, rng = explorer.density, explorer.backend, explorer.rng
+    pool = explorer.temper(4, max(2000 // explorer.rows, 128)).positions
+    pool = pool.reshape(-1, *pool.shape[2:])
+    points = backend.array(explorer.space.rows(pool))
+    base = backend.numpy(density.log_density(points))
+
+    def starts(index: np.ndarray) -> np.ndarray:
+        draws = {name: values[index] for name, values in known.items()}
+        found = map_draws(
+            backend, lambda values: {"": density.at(values).log_density(points)}, draws, pool.size
+        )[""]
+        weights = softmax(found - base, 1)
+        if np.mean(1 / np.square(weights).sum(1) < 20) > 0.02:
+            raise ScoreMatchingError(
+                f"{block.label} has separated modes that move too far between posterior draws for one tempered run "
+                "to weigh them. Use sample on from_model at each draw that you need."
+            )
+        chosen = resample(weights, rows // explorer.rows, rng)
+        return pool[chosen, np.arange(explorer.rows)].reshape(len(index), rows, -1)
+
+    return starts
 
 
 def _until_mixed(chains: Chains, block: Block) -> np.ndarray:
@@ -135,8 +164,8 @@ def _until_mixed(chains: Chains, block: Block) -> np.ndarray:
         ):
             return position
     raise ScoreMatchingError(
-        f"{block.label}: the predictive chains did not mix in {MAX_STEPS} steps. The density has separated modes, "
-        "or cannot be normalized for some posterior draws. Use priors that keep it normalizable."
+        f"{block.label}: the predictive chains did not mix in {MAX_STEPS} steps. The density has modes that come "
+        "and go, or cannot be normalized for some posterior draws. Use priors that keep it normalizable."
     )
 
 

@@ -32,7 +32,7 @@ class Rule:
         self.density, self.level, self.backend = density, level, density.backend
         self.rows = prod(density.batch_shape)
         self.points, self.log_weights = map(self.backend.array, grid)
-        self.size = len(grid.points) * self.rows
+        self.size, self._log_terms = len(grid.points) * self.rows, self.backend.compile(self.log_terms)
 
     def log_terms(self, values: Values) -> Array:
         """Of shape (densities, nodes)."""
@@ -44,10 +44,24 @@ class Rule:
     def log_normalizer(self, values: Values) -> Array:
         return self.backend.logsumexp(self.log_terms(values))
 
+    def weights(self, values: Values) -> np.ndarray:
+        """`log_terms` of one shared density."""
+        return self.backend.numpy(self._log_terms(dict(values)))[0]
+
     def over(self, values: Sequence[Values]) -> np.ndarray:
         """`log_normalizer` at each of several values."""
         function = self.backend.compile(self.log_normalizer)
         return np.stack([self.backend.numpy(function(dict(each))) for each in values])
+
+
+class Known(Rule):
+    """For a density that is already normalized."""
+
+    def __init__(self, density: Conditional) -> None:
+        self.density, self.level, self.size = density, 0, 0
+
+    def log_normalizer(self, values: Values) -> Array:
+        return 0.0
 
 
 def grid_rule(density: Conditional, level: int, values: Values) -> Rule | None:

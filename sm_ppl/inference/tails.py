@@ -1,6 +1,5 @@
 """Looking for a direction in which a density has infinite mass."""
 
-from contextlib import suppress
 from math import prod
 
 import numpy as np
@@ -9,7 +8,7 @@ from sm_ppl.backends import Function
 from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.inference.linalg import Spectrum
 from sm_ppl.models.blocks import Block
-from sm_ppl.models.conditional import Conditional
+from sm_ppl.models.conditional import Conditional, density_of
 from sm_ppl.models.program import Run
 from sm_ppl.models.structure import Structure
 
@@ -28,15 +27,9 @@ def require_normalizable(density: Conditional) -> None:
 def find_flaw(run: Run, structure: Structure) -> str | None:
     """A sentence on the first block whose density cannot be normalized, if any."""
     for block in structure.blocks:
-        ordinary = not block.factors and not run.sites[block.parts[0].name].unnormalized
-        # Rows with no density of their own cannot be examined.
-        with suppress(ScoreMatchingError):
-            if (
-                not ordinary
-                and not _is_compact(block)
-                and (reason := find_impropriety(Conditional(run, block)))
-            ):
-                return f"{block.label} has a fitted density that cannot be normalized: {reason}."
+        density = None if _is_compact(block) else density_of(run, block)
+        if density and not density.normalized and (reason := find_impropriety(density)):
+            return f"{block.label} has a fitted density that cannot be normalized: {reason}."
     return None
 
 

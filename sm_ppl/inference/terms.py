@@ -39,6 +39,11 @@ class Term:
         self.scales, self.noise = scales, noise
         self.cost = len(self.x) * block.width * (1 if objective.quadratic else block.width)
 
+    @property
+    def rows(self) -> float:
+        """How many rows the data stands for."""
+        return float(self.backend.numpy(self.count).sum())
+
     def describe(self) -> str:
         rows = int(np.count_nonzero(self.backend.numpy(self.count)))
         return describe(self.objective, rows, [part.name for part in self.block.parts])

@@ -39,8 +39,17 @@ class Conditional:
         shared = single is not None or self._is_shared()
         self.batch_shape = () if shared else block.row_shape(run)
 
+    @property
+    def normalized(self) -> bool:
+        """Whether it is an ordinary distribution of the host. The sine model's constant is wrong if bimodal."""
+        site = self.run.sites.get(self.block.parts[0].name)
+        ordinary = site is not None and not self.block.factors and not site.unnormalized
+        return ordinary and not any("SineBivariate" in type(layer).__name__ for layer in site.layers())  # type: ignore[union-attr]
+
     def at(self, values: Mapping[str, Array]) -> "Conditional":
         """The density at other values of the parameters. Which rows share one stays as it was found."""
+        if not values:
+            return self
         moved = copy(self)
         moved.run = self.run.program.run(values)
         return moved
@@ -105,6 +114,14 @@ class Standalone(Conditional):
 
     def score(self, x: Array) -> Array:
         return self._score(x.reshape(-1, x.shape[-1])).reshape(x.shape)
+
+
+def density_of(run: Run, block: Block) -> Conditional | None:
+    """None where rows have no density of their own, or one over only some of their columns."""
+    kept = run.program.backend.numpy(True if (mask := block.kept(run)) is None else mask)
+    with suppress(ScoreMatchingError):
+        return Conditional(run, block) if not kept.ndim or (kept == kept[:, :1]).all() else None
+    return None
 
 
 def _agree(a: np.ndarray, b: np.ndarray) -> bool:

@@ -41,13 +41,17 @@ circular = Circular()
 region = Region
 
 _verbs = Verbs(HOST)
+add_log_likelihood = _verbs.add_log_likelihood
 choose_sigmas = _verbs.choose_sigmas
+compare = _verbs.compare
 fit = _verbs.fit
 from_energy = _verbs.from_energy
 from_model = _verbs.from_model
 from_potential = _verbs.from_potential
 from_score = _verbs.from_score
+goodness_of_fit = _verbs.goodness_of_fit
 load = _verbs.load
+log_normalizer = _verbs.log_normalizer
 sample = _verbs.sample
 sample_guide = _verbs.sample_guide
 sample_posterior = _verbs.sample_posterior
@@ -81,14 +85,18 @@ __all__ = [
     "TruncatedMultivariateNormal",
     "Unnormalized",
     "VonMisesFisher",
+    "add_log_likelihood",
     "choose_sigmas",
     "circular",
+    "compare",
     "fit",
     "from_energy",
     "from_model",
     "from_potential",
     "from_score",
+    "goodness_of_fit",
     "load",
+    "log_normalizer",
     "plot_loss",
     "plot_samples",
     "plot_score",

@@ -47,6 +47,15 @@ def by_site(group: xr.Dataset | None) -> dict[str, np.ndarray]:
     return {variable.attrs.get("site", name): variable.to_numpy() for name, variable in variables.items()}
 
 
+def with_group(
+    groups: Mapping[str, xr.Dataset], name: str, values: Values, labels: Labels, **attrs: Any
+) -> Any:
+    """Add a group that has a value for each posterior draw, on the first axis of `values`."""
+    chain, draw = groups["posterior"].chain, groups["posterior"].draw
+    shaped = {site: value.reshape(len(chain), len(draw), *value.shape[1:]) for site, value in values.items()}
+    return {**groups, name: dataset(shaped, labels, **attrs).assign_coords(chain=chain, draw=draw)}
+
+
 def to_arviz(groups: Mapping[str, xr.Dataset]) -> Any:
     tree = xr.DataTree.from_dict({name: group for name, group in groups.items() if group.data_vars})
     return az.InferenceData.from_datatree(tree) if az.__version__.startswith("0.") else tree

@@ -83,12 +83,14 @@ class Chains:
         self.root, self._tuned = root, True
         self.log_step = self.backend.array(np.full(len(root), -np.log(max(root.shape[-1], 1)) / 6))
 
-    def adapt(self, record: Record) -> None:
-        """Tune to a window of steps."""
+    def adapt(self, record: Record, keep_step: bool = False) -> None:
+        """Tune to a window of steps. With `keep_step` the step size stays as it has been adapted."""
         free, levels = np.split(record["position"], [self.space.free], -1)
         self.reach = 1 + 2 * levels.std(0).mean(0)
         if self.space.free:
+            log_step = self.log_step
             self.precondition(adapt_root(self.root, free, record["score"]))
+            self.log_step = log_step if keep_step else self.log_step
 
     def advance(self, rate: float = 0.0) -> Record:
         """Take one block of steps, adapting the step sizes at `rate`."""

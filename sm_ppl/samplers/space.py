@@ -32,6 +32,9 @@ class Space:
     def position(self, x: np.ndarray) -> np.ndarray:
         return np.concatenate([self.smooth.to_free(x[..., ~self.discrete]), x[..., self.discrete]], -1)
 
+    def clip(self, levels: np.ndarray) -> np.ndarray:
+        return levels.clip(*self.bounds[:2]) if self.levels else levels
+
     def point(self, free: Array, levels: Array) -> tuple[Array, Array]:
         """The row, and what to add to its log density to get the position's."""
         if not self.free:

@@ -115,6 +115,10 @@ class Support(ABC):
         """The point, and what to add to its log density to get that of `z`."""
         return z, 0.0
 
+    def cover(self, centre: np.ndarray, scale: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Adjust the free coordinates' centre and scale over which tempering looks for modes."""
+        return centre, scale
+
     def jump(self, backend: Backend, z: Array, chosen: Array, uniform: Array) -> Array:
         """A symmetric proposal of a distant point.
 

@@ -53,6 +53,9 @@ class Box(Continuous):
         below, above = (np.where(np.isinf(gap), 1.0, np.where(gap > 0, gap, least)) for gap in gaps)
         return np.log(below / above)
 
+    def cover(self, centre: np.ndarray, scale: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return centre, np.minimum(scale, 4.0)
+
     def from_free(self, backend: Backend, z: Array) -> tuple[Array, Array]:
         xp = backend.xp
         if np.isinf(self.upper):

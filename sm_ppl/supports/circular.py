@@ -48,6 +48,9 @@ class Circular(Continuous):
         a, b = z[..., : z.shape[-1] // 2], z[..., z.shape[-1] // 2 :]
         return backend.xp.atan2(b, a), backend.xp.sum(radial_log_density(backend, a * a + b * b, 2), axis=-1)
 
+    def cover(self, centre: np.ndarray, scale: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return 0 * centre, np.full(scale.shape, 0.7)
+
     def jump(self, backend: Backend, z: Array, chosen: Array, uniform: Array) -> Array:
         """Turn one angle, or all of them together, by a uniform amount."""
         xp, half = backend.xp, z.shape[-1] // 2

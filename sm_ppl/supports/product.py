@@ -137,6 +137,11 @@ class Product(Continuous):
         )
         return self._merge(backend.xp, points), sum(extras)
 
+    def cover(self, centre: np.ndarray, scale: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        each = [support.cover(centre[..., place], scale[..., place]) for support, place in self.free_pieces]
+        centre, scale = (np.concatenate(parts, -1) for parts in zip(*each, strict=True))
+        return centre, scale
+
     def jump(self, backend: Backend, z: Array, chosen: Array, uniform: Array) -> Array:
         """The jump of the piece that holds the chosen coordinate."""
         xp, moved = backend.xp, []

@@ -70,5 +70,9 @@ class Region(Continuous):
     def remoteness(self, backend: Backend, x: Array, scales: Scales) -> Array:
         return ((x - scales.centre) / scales.spread) ** 2
 
+    def cover(self, centre: np.ndarray, scale: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        # Any wider, and hardly a draw would fall inside.
+        return centre, scale / 10
+
     def from_free(self, backend: Backend, z: Array) -> tuple[Array, Array]:
         return z, backend.xp.where(self.depth(backend, backend.stop_gradient(z)) > 0, 0.0, -np.inf)

@@ -47,6 +47,9 @@ class Simplex(Continuous):
         logs = np.log(np.where(x > 0, x, 1e-3 * x[x > 0].min()))
         return logs[..., :-1] - logs[..., -1:]
 
+    def cover(self, centre: np.ndarray, scale: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return centre, np.minimum(scale, 4.0)
+
     def from_free(self, backend: Backend, z: Array) -> tuple[Array, Array]:
         xp = backend.xp
         logs = xp.concat([z, xp.zeros_like(z[..., :1])], axis=-1)

@@ -63,6 +63,9 @@ class Sphere(Continuous):
             backend, backend.xp.sum(z * z, axis=-1), z.shape[-1]
         )
 
+    def cover(self, centre: np.ndarray, scale: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return 0 * centre, np.full(scale.shape, scale.shape[-1] ** -0.5)
+
     def jump(self, backend: Backend, z: Array, chosen: Array, uniform: Array) -> Array:
         # Axial data, such as a Bingham density's, has its modes in opposite pairs.
         return backend.xp.where(uniform[..., None] < 0.5, -z, z)

@@ -10,11 +10,21 @@ import numpy as np
 from sm_ppl.errors import ScoreMatchingError, listed, require_choice
 from sm_ppl.models.host import Host
 from sm_ppl.models.program import Program, require_known
+from sm_ppl.models.score_model import ScoreModel
+from sm_ppl.models.structure import Structure, find_structure
+from sm_ppl.results.arviz import by_site
 
 
 class Verb:
     def __init__(self, host: Host) -> None:
         self._host = host
+
+    def _require_score_model(self, model: Any) -> ScoreModel:
+        if not isinstance(model, ScoreModel) or type(model.host) is not type(self._host):
+            raise ScoreMatchingError(
+                "Expected a ScoreModel: fit(...).score_model, from_model or from_potential."
+            )
+        return model
 
     def _engine(self, engine: str) -> Host:
         require_choice("engine", engine, ("auto", self._host.backend.route, "eager"))
@@ -58,3 +68,33 @@ def bind_trained(
         )
     held = {**program.held, **{name: stored[name] for name in loose}}
     return Program.bind(host, model, args, kwargs, held=held, init=init, drawn=drawn) if loose else program
+
+
+def bind_posterior(
+    host: Host, model: Any, groups: Any, args: Any, kwargs: Any, params: Any, selection: tuple[Any, Any, Any]
+) -> tuple[Program, Structure, dict[str, np.ndarray]]:
+    """A program held at a posterior's first draw, its structure, and all draws of its latent sites."""
+    posterior, params = groups["posterior"].transpose("chain", "draw", ...), params or {}
+    held = {**by_site(groups.get("constant_data")), **by_site(posterior.isel(chain=0, draw=0)), **params}
+    program = bind_trained(host, model, args, kwargs, held, drawn=by_site(groups.get("observed_data")))
+    if program.parameters:
+        raise ScoreMatchingError(
+            f"The posterior has no draws of the latent site {program.names()}. Is it this model's?"
+        )
+    structure = find_structure(program, *selection)
+    if posterior.attrs.get("support", structure.describe()) != structure.describe():
+        raise ScoreMatchingError(
+            f"The posterior was drawn for {posterior.attrs['support']}, but this call has {structure.describe()}. "
+            "Pass the same sites=, data= and support= as before."
+        )
+    sampled = {name: values for name, values in by_site(posterior).items() if name not in params}
+    draws = {
+        name: values.reshape(-1, *values.shape[2:])
+        for name, values in sampled.items()
+        if name in program.held
+    }
+    if not draws:
+        raise ScoreMatchingError(
+            "The posterior holds no latent site of this model. For fixed parameters use sample."
+        )
+    return program, structure, draws

@@ -123,7 +123,7 @@ class Fitting(Verb):
 
         with host.isolated(), recovering(so_far), progress_bar(progress, "fit") as bar:
             loss = Loss(program, structure, objective, clusters, rng)
-            found = estimate(loss, calibration, tick)
+            found = estimate(loss, calibration, refine, rng, tick)
             run, labels = program.at(host.backend.array(found.point)), find_labels(program.probe(0))
             description, flaw = loss.describe(), find_flaw(run, structure)
         if flaw:

@@ -12,6 +12,7 @@ from sm_ppl.inference.draws import guide_draws, require_room_for, site_values
 from sm_ppl.inference.loss import Loss
 from sm_ppl.inference.matched import Calibrated
 from sm_ppl.inference.posterior import Posterior
+from sm_ppl.inference.refine import refined
 from sm_ppl.models.program import Program
 from sm_ppl.models.structure import Names, Structure, find_structure
 from sm_ppl.objectives import Objective
@@ -32,6 +33,7 @@ class Posteriors(Verb):
         num_warmup: int = 500,
         num_chains: int = 4,
         target_accept: float = 0.8,
+        refine: bool = False,
         objective: Objective | None = None,
         sites: Names = None,
         data: Names = None,
@@ -57,6 +59,8 @@ class Posteriors(Verb):
             Draws and warm-up steps for each chain, and the number of chains.
         target_accept : float, optional
             For NUTS. Raise it where there are divergences.
+        refine : bool, optional
+            Whether to draw from the likelihood's own posterior, with its normalizer summed or simulated.
         params : dict, optional
             A value for each param site. In Pyro they default to the param store.
         seed : int, optional
@@ -85,9 +89,9 @@ class Posteriors(Verb):
                 structure = find_structure(program, sites, data, support)
                 require_room_for(program.probe(0), num_chains * num_samples)
                 loss = Loss(program, structure, objective, clusters, rng)
-                posterior = Posterior(
-                    loss, calibrate(loss, calibration, lambda _: bar.update()), jacobian=True
-                )
+                tick = lambda _: bar.update()  # noqa: E731
+                energy = refined(loss, rng, tick) if refine else calibrate(loss, calibration, tick)
+                posterior = Posterior(loss, energy, jacobian=True)
 
             def groups_of(draws: Draws, calibrated: str) -> dict[str, Any]:
                 points = {"point": draws.positions.reshape(-1, len(program.start))}

@@ -4,20 +4,19 @@ from collections.abc import Mapping
 from math import prod
 from typing import Any
 
-import numpy as np
-
 from sm_ppl.errors import ScoreMatchingError, recovering, require_choice
 from sm_ppl.inference.predictive import predict
 from sm_ppl.inference.tails import require_normalizable
 from sm_ppl.models.network import Network
 from sm_ppl.models.score_model import ScoreModel
-from sm_ppl.models.structure import Names, find_structure
-from sm_ppl.results.arviz import by_site, dataset, groups_of, to_arviz
+from sm_ppl.models.structure import Names
+from sm_ppl.results.arviz import dataset, groups_of, to_arviz, with_group
 from sm_ppl.results.diagnostics import diagnose
 from sm_ppl.results.labels import Labels, find_labels
 from sm_ppl.samplers.annealed import Walker, anneal, wander
-from sm_ppl.samplers.run import Draws, Plan, run_chains
-from sm_ppl.verbs.base import Verb, bind_trained, generator
+from sm_ppl.samplers.densities import sample_density
+from sm_ppl.samplers.run import Draws, Plan
+from sm_ppl.verbs.base import Verb, bind_posterior, generator
 
 
 class Sampling(Verb):
@@ -38,10 +37,10 @@ class Sampling(Verb):
         Parameters
         ----------
         score_model : ScoreModel
-        method : {"nuts", "mala", "langevin", "gibbs"}, optional
-            The default is the best one for the support, and MALA in place of NUTS for a batch of densities.
-            ``"langevin"`` is unadjusted, and slightly biased. ``"gibbs"`` is for discrete and mixed data. All but
-            NUTS thin their chains as far as the warm-up shows a need.
+        method : {"nuts", "mala", "langevin", "gibbs", "tempered", "annealed"}, optional
+            The default is the best one for the support, or ``"tempered"`` where pilot chains find separated
+            modes. ``"langevin"`` is unadjusted, and slightly biased. ``"gibbs"`` is for discrete and mixed data.
+            ``"annealed"`` is for noise-conditional networks, and spreads `num_warmup` steps over their levels.
         num_samples, num_warmup, num_chains, engine, seed, progress
             As for `sample_posterior`.
 
@@ -55,22 +54,15 @@ class Sampling(Verb):
         ScoreMatchingWarning
             Of a bad R-hat, a low effective sample size, or divergences.
         """
-        if not isinstance(score_model, ScoreModel) or type(score_model.host) is not type(self._host):
-            raise ScoreMatchingError(
-                "sample takes a ScoreModel: fit(...).score_model, from_model or from_potential."
-            )
+        self._require_score_model(score_model)
         host, rng, target = self._engine(engine), generator(seed), score_model.conditional
         rows, network = prod(target.batch_shape), score_model if isinstance(score_model, Network) else None
-        methods = _methods(score_model, method)
+        methods, automatic = _methods(score_model, method), method is None
         method = method or ("mala" if rows > 1 and methods[0] == "nuts" else methods[0])
         require_choice("method", method, methods)
         # In the coordinates that remove an edge, light tails become very steep.
         steep = getattr(target.block.support, "has_edge", False)
         plan = Plan(method, num_samples, num_warmup, num_chains, progress, 0.95 if steep else 0.8)
-        index = (
-            np.arange(rows) if target.batch_shape else rng.integers(len(target.points), size=(num_chains, 1))
-        )
-        start = np.broadcast_to(target.points[index], (num_chains, rows, target.points.shape[1]))
 
         def posterior_of(draws: Draws) -> Any:
             values = target.block.export(draws.positions, (*draws.positions.shape[:2], *target.batch_shape))
@@ -89,9 +81,10 @@ class Sampling(Verb):
             else:
                 with host.isolated():
                     require_normalizable(target)
-                    draws = run_chains(host, target.block.support, target.log_density, start, plan, rng)
+                    draws, method = sample_density(host, target, plan, rng, automatic, network)
             posterior = posterior_of(draws)
-        posterior.attrs.update(diagnose(posterior, draws.stats["diverging"]))
+        if method != "annealed":  # Its draws are independent.
+            posterior.attrs.update(diagnose(posterior, draws.stats["diverging"]))
         return to_arviz({"posterior": posterior, "sample_stats": dataset(draws.stats, Labels())})
 
     def sample_predictive(
@@ -111,7 +104,7 @@ class Sampling(Verb):
         """Draw a new data set for each posterior draw.
 
         Each row of an unnormalized site gets its own MALA chain, which runs until the chains have forgotten
-        their starts. Ordinary sites are drawn directly.
+        their starts, or starts from tempered draws where modes are separated. Ordinary sites are drawn directly.
 
         Parameters
         ----------
@@ -136,43 +129,14 @@ class Sampling(Verb):
             If the inner chains do not mix.
         """
         host, groups = self._engine(engine), groups_of(idata)
-        posterior = groups["posterior"].transpose("chain", "draw", ...)
-        held = {
-            **by_site(groups.get("constant_data")),
-            **by_site(posterior.isel(chain=0, draw=0)),
-            **(params or {}),
-        }
         with host.isolated():
-            program = bind_trained(
-                host, model, args, model_kwargs, held, drawn=by_site(groups.get("observed_data"))
+            selection = sites, data, support
+            program, structure, draws = bind_posterior(
+                host, model, groups, args, model_kwargs, params, selection
             )
-            if program.parameters:
-                names = program.names()
-                raise ScoreMatchingError(
-                    f"The posterior has no draws of the latent site {names}. Is it this model's?"
-                )
-            structure = find_structure(program, sites, data, support)
-            if posterior.attrs.get("support", structure.describe()) != structure.describe():
-                raise ScoreMatchingError(
-                    f"The posterior was drawn for {posterior.attrs['support']}, but this call has "
-                    f"{structure.describe()}. Pass the same sites=, data= and support= as before."
-                )
-            sampled = {name: v for name, v in by_site(posterior).items() if name not in (params or {})}
-            draws = {name: v.reshape(-1, *v.shape[2:]) for name, v in sampled.items() if name in program.held}
-            if not draws:
-                raise ScoreMatchingError(
-                    "The posterior holds no latent site of this model. For fixed parameters use sample."
-                )
             found = predict(program, structure, draws, generator(seed), progress)
             labels = find_labels(program.run({name: program.held[name] for name in draws}))
-        shape = posterior.sizes["chain"], posterior.sizes["draw"]
-        predictive = dataset({name: v.reshape(*shape, *v.shape[1:]) for name, v in found.items()}, labels)
-        return to_arviz(
-            {
-                **groups,
-                "posterior_predictive": predictive.assign_coords(chain=posterior.chain, draw=posterior.draw),
-            }
-        )
+        return to_arviz(with_group(groups, "posterior_predictive", found, labels))
 
 
 def _methods(model: ScoreModel, asked: str | None) -> tuple[str, ...]:
@@ -183,7 +147,7 @@ def _methods(model: ScoreModel, asked: str | None) -> tuple[str, ...]:
             "method='annealed' needs a noise-conditional network that fit trained with Denoising(sigmas)."
         )
     if model.has_density:
-        return (*annealed, *model.conditional.block.support.methods)
+        return (*annealed, *model.conditional.block.support.methods, "tempered")
     if asked in ("nuts", "mala", "tempered"):
         raise ScoreMatchingError(
             f"method='{asked}' accepts or rejects by the density, but this network gives only a score. Use "
