@@ -20,11 +20,11 @@ class Backend(ABC):
 
     Attributes
     ----------
-    eager : bool
-        Whether `compile` leaves functions as they are.
+    engine : str
+        ``"auto"``, ``"eager"`` to compile nothing, or one of `routes`.
     """
 
-    eager: bool = False
+    engine: str = "auto"
 
     @property
     @abstractmethod
@@ -33,8 +33,8 @@ class Backend(ABC):
 
     @property
     @abstractmethod
-    def route(self) -> str:
-        """The name of the compiled route, as ``engine=`` takes it."""
+    def routes(self) -> tuple[str, ...]:
+        """The names of the compiled routes."""
 
     @abstractmethod
     def is_array(self, value: object) -> bool:

@@ -16,7 +16,7 @@ from sm_ppl.backends.jax_training import JaxDescent, open_module
 
 class Jax(Backend):
     xp = jnp
-    route = "jit"
+    routes = ("jit",)
 
     def is_array(self, value: object) -> bool:
         return isinstance(value, jax.Array)
@@ -120,14 +120,14 @@ class Jax(Backend):
         return jax.lax.stop_gradient(x)
 
     def compile(self, function: Function) -> Function:
-        return function if self.eager else Shared(function)
+        return function if self.engine == "eager" else Shared(function)
 
     def scan(self, step: Function) -> Function:
         def loop(state: Any, items: Any, fixed: Any) -> Any:
-            with jax.disable_jit(self.eager):
+            with jax.disable_jit(self.engine == "eager"):
                 return jax.lax.scan(lambda now, item: step(now, item, fixed), state, items)
 
         return self.compile(loop)
 
     def route_of(self, compiled: Function) -> str:
-        return "eager" if self.eager else self.route
+        return "eager" if self.engine == "eager" else "jit"

@@ -13,12 +13,13 @@ from sm_ppl.backends import Array, Backend, Function
 from sm_ppl.backends.torch_dtypes import Promote
 from sm_ppl.backends.torch_graph import Traced
 from sm_ppl.backends.torch_laplacian import laplacian
+from sm_ppl.backends.torch_loops import Loop, stack
 from sm_ppl.backends.torch_training import TorchDescent, open_module
 
 
 class Torch(Backend):
     xp = xp
-    route = "trace"
+    routes = ("trace", "jax")
 
     def is_array(self, value: object) -> bool:
         return isinstance(value, torch.Tensor)
@@ -134,27 +135,12 @@ class Torch(Backend):
         return x.detach()
 
     def compile(self, function: Function) -> Function:
-        return function if self.eager else Traced(function)
+        return function if self.engine == "eager" else Traced(function)
 
     def scan(self, step: Function) -> Function:
-        return _Loop(self.compile(step))
+        return Loop(step, self.engine)
 
     def route_of(self, compiled: Function) -> str:
-        compiled = compiled.step if isinstance(compiled, _Loop) else compiled
-        return self.route if isinstance(compiled, Traced) and compiled.traced else "eager"
-
-
-class _Loop:
-    def __init__(self, step: Function) -> None:
-        self.step = step
-
-    def __call__(self, state: Any, items: tuple[Array, ...], fixed: Any) -> Any:
-        outputs = []
-        for item in zip(*items, strict=True):
-            state, output = self.step(state, item, fixed)
-            outputs.append(output)
-        return state, stack(outputs)
-
-
-def stack(trees: list[Any]) -> Any:
-    return tree_map(lambda *leaves: torch.stack(leaves), *trees)
+        if isinstance(compiled, Loop):
+            return compiled.route
+        return "trace" if isinstance(compiled, Traced) and compiled.traced else "eager"

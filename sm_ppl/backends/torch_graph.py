@@ -27,13 +27,19 @@ class Traced:
         self.function = function
         self.calls: Counter[Any] = Counter()
         self.graphs: dict[Any, Function | None] = {}
+        self.modules: dict[Any, torch.fx.GraphModule] = {}
 
     @property
     def traced(self) -> bool:
         return any(self.graphs.values())
 
+    def module(self, *args: Any) -> torch.fx.GraphModule | None:
+        """The graph for inputs like these, once it has been checked."""
+        key = tuple(leaf.shape for leaf in tree_leaves(args))
+        return self.modules[key] if self.graphs.get(key) and self.calls[key] > EAGER_CALLS else None
+
     def __call__(self, *args: Any) -> Any:
-        leaves, layout = tree_flatten(args)
+        leaves = tree_leaves(args)
         key = tuple(leaf.shape for leaf in leaves)
         self.calls[key] += 1
         graph = self.graphs.get(key)
@@ -42,19 +48,15 @@ class Traced:
         with torch.no_grad():
             result = self.function(*args)
             if self.calls[key] == EAGER_CALLS:
-                self.graphs[key] = self._trace(leaves, layout, tree_flatten(result)[1])
-            elif graph and not all(map(_close, tree_leaves(graph(*leaves)), tree_leaves(result))):
+                self.graphs[key] = self._script(key, args, tree_flatten(result)[1])
+            elif graph and not all(map(close, tree_leaves(graph(*leaves)), tree_leaves(result))):
                 self.graphs[key] = None
         return result
 
-    def _trace(self, leaves: list[Any], layout: Any, result_layout: Any) -> Function | None:
-        def flat(*values: Any) -> list[Any]:
-            return tree_leaves(self.function(*tree_unflatten(values, layout)))
-
-        # Copies, since a tracer would take two inputs that are one tensor for one input.
-        example = tuple(leaf.clone() for leaf in leaves)
+    def _script(self, key: Any, args: Any, result_layout: Any) -> Function | None:
+        example = tuple(leaf.clone() for leaf in tree_leaves(args))
         try:
-            graph = _simplify(make_fx(flat)(*example))
+            graph = self.modules[key] = trace(self.function, args)
             # TorchScript's interpreter runs small operations three times as fast as Python does.
             with warnings.catch_warnings(action="ignore"):
                 script = torch.jit.trace(lambda *values: tuple(graph(*values)), example, check_trace=False)
@@ -68,7 +70,18 @@ class Traced:
         return replay
 
 
-def _close(a: torch.Tensor, b: torch.Tensor) -> bool:
+def trace(function: Function, args: Any) -> torch.fx.GraphModule:
+    """A graph from the leaves of `args` to those of the result."""
+    leaves, layout = tree_flatten(args)
+
+    def flat(*values: Any) -> list[Any]:
+        return tree_leaves(function(*tree_unflatten(values, layout)))
+
+    # Copies, since a tracer would take two inputs that are one tensor for one input.
+    return _simplify(make_fx(flat)(*(leaf.clone() for leaf in leaves)))
+
+
+def close(a: torch.Tensor, b: torch.Tensor) -> bool:
     tolerance = 1e-4 if a.dtype == torch.float32 else 1e-8
     size = float(b.double().nan_to_num(0, 0, 0).abs().max()) if b.numel() else 0.0
     return torch.allclose(

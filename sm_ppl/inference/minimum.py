@@ -89,6 +89,8 @@ def _search(loss: Loss, tick: Tick) -> list[Minimum]:
         minimum = minimize(loss.value_and_grad, curvature, start, program.flags("constrained"), tick)
         if minimum.converged and minimum.iterations <= 4 and _is_quadratic(loss, minimum):
             return [minimum._replace(quadratic=True)]
+        if minimum.converged and not minimum.edge.any() and _is_convex(loss, minimum.point):
+            return [minimum]
         found.append(minimum)
         values = sorted(each.value for each in found if each.converged)
         if len(values) > 1 and _tied(values[0], values[1]) and len(found) > 2:
@@ -101,6 +103,13 @@ def _search(loss: Loss, tick: Tick) -> list[Minimum]:
 
 def _tied(a: float, b: float) -> bool:
     return abs(a - b) <= 1e-7 * abs(a)
+
+
+def _is_convex(loss: Loss, point: np.ndarray) -> bool:
+    """Whether the loss is convex in natural parameters that are all free at `point`, so that no start is better."""
+    term = loss.terms[0]
+    convex = len(loss.terms) == 1 and isinstance(term, LinearTerm) and term.objective.convex
+    return convex and Spectrum.of(loss.gram(point)[0]).nonzero.sum() == term.view.size  # type: ignore[attr-defined]
 
 
 def _is_quadratic(loss: Loss, minimum: Minimum) -> bool:

@@ -17,6 +17,8 @@ from sm_ppl.supports import Product, Support, parse_support
 
 Names = str | Sequence[str] | None
 
+_ATTEMPTS = 4
+
 
 @dataclass(frozen=True)
 class Structure:
@@ -110,13 +112,16 @@ def _argument_of(run: Run, value: Array) -> str | None:
     )
 
 
-def _disturbed(run: Run, value: Array) -> Array:
-    """Other values like `value`: whole numbers stay whole, and signs stay as they are."""
-    array = run.program.backend.numpy(value)
-    if array.dtype.kind == "f" and np.any(array % 1 > 0):
-        other = array * np.random.default_rng(0).uniform(0.8, 0.9, array.shape)
+def _disturbed(run: Run, value: Array, attempt: int = 0) -> Array:
+    """Other values like `value`. At first whole numbers stay whole, and signs stay as they are."""
+    array, rng = run.program.backend.numpy(value), np.random.default_rng(attempt)
+    if array.dtype.kind == "f" and (np.any(array % 1 > 0) or attempt == _ATTEMPTS - 1):
+        other = array * rng.uniform(0.8, 0.9, array.shape) + (attempt > 0) * rng.uniform(
+            0.1, 0.3, array.shape
+        )
     else:
         other = np.where(array == 0, 1, array - np.sign(array.astype(int))).astype(array.dtype)
+        other = np.where(rng.random(array.shape) < 0.5, array, other) if attempt else other
     return run.program.backend.array(other)
 
 
@@ -163,12 +168,16 @@ def _factors_of(run: Run, part: Part) -> set[str]:
     program = run.program
     if not run.of_kind("factor"):
         return set()
-    other = _disturbed(
-        run, run.sites[part.name].value if part.is_site else program.arguments.arrays[part.name]
-    )
-    fixed = {site.name: site.value for site in run.of_kind("observed")}
-    data = {**fixed, part.name: other} if part.is_site else fixed
-    factors = _changed(run, program.run(run.values, data, part.argument and {part.argument: other}), "factor")
+    value = run.sites[part.name].value if part.is_site else program.arguments.arrays[part.name]
+    fixed, factors = {site.name: site.value for site in run.of_kind("observed")}, set[str]()
+    # A symmetry can hide a dependence from any one change.
+    for attempt in range(_ATTEMPTS):
+        if len(factors) < len(run.of_kind("factor")):
+            other = _disturbed(run, value, attempt)
+            data = {**fixed, part.name: other} if part.is_site else fixed
+            factors |= _changed(
+                run, program.run(run.values, data, part.argument and {part.argument: other}), "factor"
+            )
     if part.is_site and part.argument is None:
         for name, array in program.arguments.arrays.items():
             arrays = {name: _disturbed(run, array)}

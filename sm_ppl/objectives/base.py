@@ -87,6 +87,8 @@ class Objective(ABC):
     ----------
     quadratic : bool
         Whether `outer` is half the squared norm.
+    convex : bool
+        Whether `outer` is convex.
     discrete : bool
         Whether it is for discrete columns.
     second_order : bool
@@ -94,6 +96,7 @@ class Objective(ABC):
     """
 
     quadratic = True
+    convex = True
     discrete = False
     second_order = False
     uses_scales = False

@@ -47,7 +47,7 @@ class Mixed(Objective):
     def __init__(self, smooth: Objective, stepped: Objective, discrete: np.ndarray) -> None:
         self.smooth, self.stepped, self.columns = smooth, stepped, discrete
         self.uses_scales, self.robust = smooth.uses_scales, smooth.robust
-        self.second_order = smooth.second_order
+        self.second_order, self.convex = smooth.second_order, stepped.convex
 
     def __repr__(self) -> str:
         return f"{self.smooth} + {self.stepped}"

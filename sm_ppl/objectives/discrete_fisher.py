@@ -11,6 +11,8 @@ class DiscreteFisher(Neighbourly):
     It suits counts. On binary data with unseen states it can be unbounded below, and the fit is then refused.
     """
 
+    convex = False
+
     def neighbours(self, backend: Backend, support: Integers, x: Array) -> tuple[Array, Array]:
         values, exists = support.adjacent(backend, x, cyclic=True)
         return values[None], exists[None]

@@ -10,6 +10,8 @@ class RatioMatching(Neighbourly):
     For binary data that is ``sum_j (1 + p(x) / p(x with j flipped)) ** -2``. Each row's loss is bounded.
     """
 
+    convex = False
+
     def penalty(self, backend: Backend, ratios: Array, exists: Array) -> Array:
         others = backend.xp.exp(log_conditional(backend, ratios, exists)[..., 1:])
         return (backend.xp.sum(others, axis=-1) ** 2 + backend.xp.sum(others**2, axis=-1)) / 2

@@ -14,8 +14,9 @@ from pyro.poutine.util import site_is_subsample
 from torch.utils._pytree import tree_map
 
 from sm_ppl.backends import Array, Function
-from sm_ppl.backends.torch import Torch, stack
+from sm_ppl.backends.torch import Torch
 from sm_ppl.backends.torch_dtypes import Promote
+from sm_ppl.backends.torch_loops import stack
 from sm_ppl.models.host import Choose, Host, Nuts
 from sm_ppl.models.site import Plate, Site
 from sm_ppl.pyro.distributions import Unnormalized

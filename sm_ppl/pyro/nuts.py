@@ -5,6 +5,7 @@ import nutpie
 from nutpie.compiled_pyfunc import from_pyfunc
 
 from sm_ppl.backends import Backend, Function
+from sm_ppl.backends.torch_loops import hot
 from sm_ppl.models.host import Nuts
 
 _STATISTICS = {
@@ -27,7 +28,8 @@ def run_nuts(
 ) -> tuple[dict[str, np.ndarray], str]:
     warmup, draws, target_accept, seed = settings
     compiled = backend.compile(backend.value_and_grad(log_density))
-    both = backend.on_numpy(compiled)
+    replay = hot(backend.value_and_grad(log_density), np.stack([start[0], start[-1] + 0.1]), backend.engine)
+    both = replay or backend.on_numpy(compiled)
 
     def evaluate(position: np.ndarray) -> tuple[float, np.ndarray]:
         value, gradient = both(position)
@@ -71,6 +73,5 @@ def run_nuts(
     # One chain at a time: Pyro's handlers are global, and threads would only contend for the interpreter.
     chains = [run_chain(chain) for chain in range(len(start))]
     stats = {name: np.stack([chain[name] for chain in chains]) for name in _STATISTICS}
-    return stats | {name: stats[name].astype(int) for name in ("tree_depth", "n_steps")}, backend.route_of(
-        compiled
-    )
+    route = "jax" if replay else backend.route_of(compiled)
+    return stats | {name: stats[name].astype(int) for name in ("tree_depth", "n_steps")}, route

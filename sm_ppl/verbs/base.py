@@ -27,8 +27,8 @@ class Verb:
         return model
 
     def _engine(self, engine: str) -> Host:
-        require_choice("engine", engine, ("auto", self._host.backend.route, "eager"))
-        return replace(self._host, backend=replace(self._host.backend, eager=engine == "eager"))
+        require_choice("engine", engine, ("auto", *self._host.backend.routes, "eager"))
+        return replace(self._host, backend=replace(self._host.backend, engine=engine))
 
 
 def generator(seed: int | None) -> np.random.Generator:

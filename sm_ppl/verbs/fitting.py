@@ -84,8 +84,9 @@ class Fitting(Verb):
             For a network: a file that is written as training goes, and resumed from if it exists.
         model_kwargs : dict, optional
             The model's keyword arguments.
-        engine : {"auto", "eager", "trace", "jit"}, optional
-            ``"trace"`` is Pyro's compiled route and ``"jit"`` NumPyro's.
+        engine : {"auto", "eager", "trace", "jax", "jit"}, optional
+            NumPyro's compiled route is ``"jit"``. Pyro's is ``"trace"``, a graph of torch operations, which a
+            sampler replays in ``"jax"`` where that is installed. A model that cannot take a route falls back.
         seed : int, optional
             For the noise of `Sliced` and `Denoising`, a network's batches and the draws of `refine`.
         progress : bool, optional
