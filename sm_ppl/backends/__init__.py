@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -115,6 +115,22 @@ class Backend(ABC):
     @abstractmethod
     def descent(self, loss: Function, weights: Any, optimizer: Any) -> Any:
         """The framework's `Descent`."""
+
+    @abstractmethod
+    def gather(self, value: Any) -> list[Any]:
+        """`value` from each process of the framework's distributed run, or from this one alone."""
+
+    def local(self, value: Any) -> Any:
+        """This process's rows of an array that spans several."""
+        return value
+
+    def spread(self, chunk: np.ndarray, like: Any) -> Array:
+        """`chunk`, with its rows divided among the devices that hold `like`."""
+        return self.array(chunk)
+
+    def placed(self, args: Any) -> AbstractContextManager[Any]:
+        """Make new arrays on the device that holds the arrays among `args`."""
+        return nullcontext()
 
     def fresh(self, x: Array) -> Array:
         """`x`, safe to hand to code that may write to it."""

@@ -1,5 +1,6 @@
 """JAX: jit and scan."""
 
+import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,6 +9,7 @@ import folx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.multihost_utils import process_allgather
 
 from sm_ppl.backends import Array, Backend, Function
 from sm_ppl.backends.jax_cache import Shared
@@ -31,6 +33,7 @@ class Jax(Backend):
 
     def argument(self, value: Any) -> Any:
         # NumPy data stays concrete under jit, so a model can still compute shapes from it.
+        value = self.local(value)
         narrow = self.is_array(value) and not self.is_traced(value) and value.dtype != jnp.result_type(float)
         return self.array(np.asarray(value)) if narrow and value.dtype.kind == "f" else value
 
@@ -115,6 +118,30 @@ class Jax(Backend):
 
     def descent(self, loss: Function, weights: Any, optimizer: Any) -> Any:
         return JaxDescent(self, loss, weights, optimizer)
+
+    def gather(self, value: Any) -> list[Any]:
+        if jax.process_count() == 1:
+            return [value]
+        data = np.frombuffer(pickle.dumps(value), np.uint8)
+        padded = np.pad(data, (0, process_allgather(len(data)).max() - len(data)))
+        return [pickle.loads(each.tobytes()) for each in process_allgather(padded)]
+
+    def local(self, value: Any) -> Any:
+        if not self.is_array(value) or self.is_traced(value) or len(value.devices()) == 1:
+            return value
+        if value.is_fully_addressable:
+            return np.asarray(value)
+        return np.concatenate([shard.data for shard in value.addressable_shards if not shard.replica_id])
+
+    def spread(self, chunk: np.ndarray, like: Any) -> Array:
+        devices = (
+            sorted(like.sharding.addressable_devices, key=lambda each: each.id) if self.is_array(like) else []
+        )
+        if len(devices) < 2 or len(chunk) % len(devices) or not chunk.size:
+            return self.array(chunk)
+        return jax.device_put(
+            chunk, jax.NamedSharding(jax.sharding.Mesh(np.array(devices), "rows"), jax.P("rows"))
+        )
 
     def stop_gradient(self, x: Array) -> Array:
         return jax.lax.stop_gradient(x)

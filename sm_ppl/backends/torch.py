@@ -1,7 +1,7 @@
 """torch: functions that are called often are traced into a graph of ATen operations."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import array_api_compat.torch as xp
@@ -127,6 +127,17 @@ class Torch(Backend):
 
     def descent(self, loss: Function, weights: Any, optimizer: Any) -> Any:
         return TorchDescent(self, loss, weights, optimizer)
+
+    def gather(self, value: Any) -> list[Any]:
+        if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+            return [value]
+        values = [None] * torch.distributed.get_world_size()
+        torch.distributed.all_gather_object(values, value)
+        return values
+
+    def placed(self, args: Any) -> AbstractContextManager[Any]:
+        devices = [leaf.device for leaf in tree_leaves(args) if self.is_array(leaf) and not leaf.is_cpu]
+        return devices[0] if devices else nullcontext()
 
     def fresh(self, x: Array) -> Array:
         return x.clone()

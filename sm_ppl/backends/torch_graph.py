@@ -5,7 +5,6 @@ from collections import Counter
 from typing import Any
 
 import torch
-from torch._functorch.compile_utils import fx_graph_cse
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
@@ -100,6 +99,7 @@ def _simplify(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
         graph = module.graph
     graph.eliminate_dead_code()
     constants: dict[Any, Any] = {}
+    seen: dict[str, Any] = {}
     for node in list(graph.nodes):
         if node.op == "get_attr":
             constants[node] = getattr(module, node.target)
@@ -108,6 +108,10 @@ def _simplify(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
         elif node.op == "call_function" and all(source in constants for source in node.all_input_nodes):
             args, kwargs = torch.fx.map_arg((node.args, node.kwargs), constants.get)
             constants[node] = node.target(*args, **kwargs)
+        elif node.op == "call_function":
+            first = seen.setdefault(repr((node.target, node.args, node.kwargs)), node)
+            if first is not node:
+                node.replace_all_uses_with(first)
     for node, value in constants.items():
         if isinstance(value, torch.Tensor) and any(user not in constants for user in node.users):
             name = f"folded_{node.name}"
@@ -115,5 +119,5 @@ def _simplify(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
             with graph.inserting_before(node):
                 node.replace_all_uses_with(graph.create_node("get_attr", name))
     graph.eliminate_dead_code()
-    module.graph = fx_graph_cse(graph)
+    module.recompile()
     return module

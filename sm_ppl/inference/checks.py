@@ -14,15 +14,23 @@ from sm_ppl.models.validation import require_valid_rows
 from sm_ppl.objectives import Denoising, Objective, choose_objective
 
 
-def make_term(run: Run, block: Block, objective: Objective | None, rng: np.random.Generator) -> Term:
-    """The term of a block whose data is valid."""
+def make_term(
+    run: Run,
+    block: Block,
+    objective: Objective | None,
+    rng: np.random.Generator,
+    average: Function | None = None,
+) -> Term:
+    """The term of a block whose data is valid. `average` is as for `Support.scales`, if there are more rows."""
     backend, objective = run.program.backend, choose_objective(objective, block)
     require_valid_rows(run, block)
     x, count = map(backend.numpy, block.rows(run))
     noise, x = backend.array(rng.standard_normal(objective.noise_shape(*x.shape))), x[count > 0]
     # Noise gives even a constant column a density.
     require_variation(block, x, isinstance(objective, Denoising) and x.shape[1] > 1)
-    scales = block.support.scales(backend, x, objective.robust, lambda function: function(x).mean(0))
+    scales = block.support.scales(
+        backend, x, objective.robust, average or (lambda function: function(x).mean(0))
+    )
     return Term(run, block, objective, scales, noise)
 
 

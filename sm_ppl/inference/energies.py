@@ -6,7 +6,7 @@ import numpy as np
 
 from sm_ppl.backends import Array
 from sm_ppl.errors import ScoreMatchingError
-from sm_ppl.inference.linalg import Spectrum
+from sm_ppl.inference.linalg import BUDGET, Spectrum
 from sm_ppl.inference.loss import Loss
 from sm_ppl.inference.sandwich import Sandwich
 from sm_ppl.models.program import Run
@@ -30,6 +30,7 @@ class Calibration(ABC):
         About how many numbers one evaluation holds, beyond the loss's.
     """
 
+    loss: Loss
     method: str
     start: np.ndarray
     informed = True
@@ -77,10 +78,11 @@ class Adjusted(Calibration):
         self.root, self.centre = backend.array(root), backend.array(sandwich.centre)
         self.whiten = backend.array(covariance.inverse_root)
         self.temperature = float(len(sandwich.centre) / np.trace(sandwich.covariance))
-        self.features, natural = backend.compile(
-            lambda: (f := self._features_at(self.anchor), self._project(f))
-        )()
-        features, natural = backend.numpy(self.features), backend.numpy(natural)
+        self.features, self.basis = backend.compile(self._linearize)()
+        features = backend.numpy(self.features)
+        natural = backend.on_numpy(self._project if self.basis.ndim else backend.compile(self._project))(
+            features
+        )
         fitted = natural + sandwich.centre
         # Only a model that can scale its score reaches the flat density, and it is proper on a bounded set.
         beside = features @ features - natural @ natural
@@ -116,5 +118,14 @@ class Adjusted(Calibration):
     def _features_at(self, point: Array) -> Array:
         return self.linear(self.loss.program.at(point))
 
+    def _linearize(self) -> tuple[Array, Array]:
+        """The features at the anchor and, unless it is too large to store, an orthonormal basis of their changes."""
+        backend = self.loss.backend
+        features, push = backend.linearize(self._features_at, self.anchor)
+        small = len(features) * self.root.shape[1] <= BUDGET / 8
+        return features, backend.vmap(push)(self.root.T) if small else features[0]
+
     def _project(self, change: Array) -> Array:
+        if self.basis.ndim:
+            return self.basis @ change
         return self.loss.backend.vjp(self._features_at, self.anchor)[1](change) @ self.root

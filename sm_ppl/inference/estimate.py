@@ -49,7 +49,7 @@ def estimate(loss: Loss, calibration: Any, refine: bool, rng: np.random.Generato
             np.linalg.inv(calibration * root.T @ loss.hessian(minimum.point) @ root),
             f"{calibration:g}",
         )
-    return _constrain(loss, minimum.point, root @ inner @ root.T, sandwich.spectrum, method)
+    return _constrain(loss, sandwich.anchor, root @ inner @ root.T, sandwich.spectrum, method)
 
 
 def _mode(posterior: Posterior, tick: Tick) -> Estimate:

@@ -12,6 +12,7 @@ from sm_ppl.inference.checks import check_density, make_term
 from sm_ppl.inference.linalg import Columns, gram_columns, hessian, symmetric
 from sm_ppl.inference.reduction import reduce_term
 from sm_ppl.inference.smoothness import Smoothness, require_gradient
+from sm_ppl.inference.streaming import Passes
 from sm_ppl.inference.terms import Term
 from sm_ppl.models.blocks import Block
 from sm_ppl.models.conditional import Conditional, density_of
@@ -38,13 +39,15 @@ class Loss:
     ----------
     kept : list of ndarray, optional
         For each block, which of its rows to use.
+    passes : Passes, optional
+        All the rows, where the program is bound to a sample of them. Only the sandwich is taken over those.
 
     Attributes
     ----------
     units : list of ndarray
         For each term, the independent unit that each of its rows belongs to.
     plain : bool
-        Whether the user chose no objective and no clusters.
+        Whether the user chose no objective and no clusters, and all rows are at hand.
     """
 
     def __init__(
@@ -55,6 +58,7 @@ class Loss:
         clusters: Any,
         rng: np.random.Generator,
         kept: list[np.ndarray] | None = None,
+        passes: Passes | None = None,
     ) -> None:
         self.program, self.structure, self.backend = program, structure, program.backend
         run, size = program.probe(0), len(program.start)
@@ -70,17 +74,23 @@ class Loss:
                 f"calibration take at most {MAX_PARAMETERS:,} parameters, and {MAX_GRADIENTS:,} rows times "
                 "parameters. Train it with SVI and ScoreMatchingLoss."
             )
-        self.clustered, self.plain = clusters is not None, objective is None and clusters is None
+        self.clustered, self.plain = (
+            clusters is not None,
+            objective is None and clusters is None and not passes,
+        )
         self.label = ", ".join(block.label for block in structure.blocks)
         self.terms: list[Term] = []
         self.smoothness: list[Smoothness] = []
         for index, block in enumerate(structure.blocks):
-            term = make_term(run, block, objective, rng)
+            term = make_term(run, block, objective, rng, passes and passes.average(block))
             if kept is not None:
                 term.count = term.count * self.backend.array(kept[index])
             features, smoothness = check_density(term, run, program.near(program.start, 0))
             self.terms.append(reduce_term(term, run, features))
             self.smoothness += smoothness
+        self.passes = passes
+        if passes:
+            passes.terms = self.terms
         self.quadratic = all(term.objective.quadratic for term in self.terms)
         self._last_gram: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
         self._gradients: dict[bytes, np.ndarray] = {}
@@ -95,7 +105,7 @@ class Loss:
         return [density_of(run, block) for block in self.structure.blocks]
 
     def describe(self) -> str:
-        return "; ".join(term.describe() for term in self.terms)
+        return "; ".join(term.describe(self.passes and self.passes.stream.rows) for term in self.terms)
 
     def total(self, run: Run) -> Array:
         return sum(term.total(run) for term in self.terms)

@@ -111,7 +111,7 @@ class Calibrated(Matched):
     @cached_property
     def _energy(self) -> Function:
         return self.program.backend.in_float64(
-            lambda values: self.calibration.energy(self.program.run(values))
+            lambda values: self.calibration.energy(self.calibration.loss.program.run(values))
         )
 
 

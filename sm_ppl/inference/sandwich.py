@@ -8,7 +8,8 @@ from sm_ppl.errors import ScoreMatchingError, Uncalibrated
 from sm_ppl.inference.linalg import Spectrum
 from sm_ppl.inference.loss import Loss
 from sm_ppl.inference.meat import find_meat
-from sm_ppl.inference.optimize import Minimum
+from sm_ppl.inference.optimize import Minimum, minimize
+from sm_ppl.inference.streaming import Passes
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,8 @@ def find_sandwich(loss: Loss, minimum: Minimum, method: str) -> Sandwich:
         raise ScoreMatchingError(
             f"{loss.label}: nothing to estimate. The score does not depend on {loss.program.names()}."
         )
+    if loss.passes:
+        return _over_all_rows(loss, loss.passes, minimum, method)
     centre = -loss.value_and_grad(anchor)[1] @ root if minimum.edge.any() else np.zeros(rank)
     meat, bread = find_meat(loss, anchor, root, centre, method), np.eye(rank)
     if not minimum.quadratic and not minimum.edge.any():
@@ -58,9 +61,44 @@ def find_sandwich(loss: Loss, minimum: Minimum, method: str) -> Sandwich:
             raise Uncalibrated(
                 f"{loss.label}: the optimizer converged to a saddle. Start elsewhere with init=."
             )
+    return Sandwich(
+        anchor, spectrum, centre, _covariance(bread, meat.matrix, method), meat.method, meat.freedom
+    )
+
+
+def _covariance(bread: np.ndarray, meat: np.ndarray, method: str) -> np.ndarray:
     inverse = np.linalg.inv(bread)
-    matrix = bread * np.trace(inverse @ meat.matrix) / rank if method == "temperature" else meat.matrix
-    return Sandwich(anchor, spectrum, centre, inverse @ matrix @ inverse, meat.method, meat.freedom)
+    return (
+        inverse * np.trace(inverse @ meat) / len(meat)
+        if method == "temperature"
+        else inverse @ meat @ inverse
+    )
+
+
+def _over_all_rows(loss: Loss, passes: Passes, pilot: Minimum, method: str) -> Sandwich:
+    """Go on from the minimum for a sample of the rows, whose curvature is close enough to steer by."""
+    (gram, features), share = loss.gram(pilot.point), passes.stream.rows / len(loss.units[0])
+    root, size = Spectrum.of(gram).inverse_root, share * (features @ features + len(loss.units[0]))
+    guide = share * gram @ root @ root.T @ loss.hessian(pilot.point) @ root @ root.T @ gram
+    constrained = loss.program.flags("constrained")
+    found = minimize(
+        passes.value_and_grad, lambda *_: (guide, size), pilot.point, constrained, lambda _: None
+    )
+    spectrum, rows = Spectrum.of(loss.gram(found.point)[0]), passes.stream.rows
+    root = spectrum.inverse_root
+    if not found.converged or found.edge.any():
+        raise ScoreMatchingError(
+            f"{loss.label}: a sample of the rows did not lead to the minimum over all of them. The data may have "
+            "missing covariates, or a parameter may lie on an edge or rest on very few rows. Pass a part of the "
+            "data that fits in memory."
+        )
+    bread, meat = (
+        root.T @ matrix @ root for matrix in (passes.hessian(found.point), passes.meat(found.point))
+    )
+    covariance = _covariance(bread, meat * rows / (rows - len(meat)), method)
+    return Sandwich(
+        found.point, spectrum, np.zeros(len(meat)), covariance, method.replace("auto", "sandwich"), rows
+    )
 
 
 def _require_finite_estimate(loss: Loss, anchor: np.ndarray) -> None:

@@ -44,8 +44,8 @@ class Term:
         """How many rows the data stands for."""
         return float(self.backend.numpy(self.count).sum())
 
-    def describe(self) -> str:
-        rows = int(np.count_nonzero(self.backend.numpy(self.count)))
+    def describe(self, rows: int | None = None) -> str:
+        rows = rows or int(np.count_nonzero(self.backend.numpy(self.count)))
         return describe(self.objective, rows, [part.name for part in self.block.parts])
 
     def density(self, log_density: Function) -> Density:

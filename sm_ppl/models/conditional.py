@@ -40,6 +40,11 @@ class Conditional:
         self.batch_shape = () if shared else block.row_shape(run)
 
     @property
+    def like(self) -> Array:
+        """An array on the device that the density lives on."""
+        return self.block.rows(self.run).x
+
+    @property
     def normalized(self) -> bool:
         """Whether it is an ordinary distribution of the host. The sine model's constant is wrong if bimodal."""
         site = self.run.sites.get(self.block.parts[0].name)
@@ -102,6 +107,8 @@ class Conditional:
 
 class Standalone(Conditional):
     """A density that no program stands behind, from two functions of a matrix of rows."""
+
+    like = None
 
     def __init__(
         self, backend: Backend, block: Block, points: np.ndarray, log_density: Function, score: Function

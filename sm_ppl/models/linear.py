@@ -9,14 +9,22 @@ import numpy as np
 from sm_ppl.backends import Array, Function
 from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.models.blocks import Block
+from sm_ppl.models.conditional import Conditional, density_of
 from sm_ppl.models.program import Run
 from sm_ppl.models.unnormalized import ExponentialFamilyBase
 
 
 class Linear(ABC):
-    """A view of a block as an exponential family with `size` natural parameters."""
+    """A view of a block as an exponential family with `size` natural parameters.
+
+    Attributes
+    ----------
+    portable : bool
+        Whether `log_density` takes any rows, and natural parameters for each.
+    """
 
     size: int
+    portable = True
 
     def __init__(self, run: Run, block: Block) -> None:
         self.run, self.block, self.backend = run, block, run.program.backend
@@ -67,7 +75,6 @@ class Declared(Linear):
         return self.backend.array(run.sites[self.name].base.natural).reshape(-1)
 
     def log_density(self, natural: Array) -> Function:
-        """`natural` may also have a row for each row of the data."""
         return lambda x: self.backend.evaluate(
             self.family.log_density_at, self.block.split(x, (len(x),))[self.name], natural
         )
@@ -75,6 +82,8 @@ class Declared(Linear):
 
 class InValues(Linear):
     """Any block, on the hypothesis that it is linear in the constrained values of the parameters."""
+
+    portable = False
 
     def __init__(self, run: Run, block: Block) -> None:
         super().__init__(run, block)
@@ -91,3 +100,27 @@ class InValues(Linear):
 
     def log_density(self, natural: Array) -> Function:
         return self.block.log_density(self.run.program.run(self.split(natural)))
+
+
+class Shared(InValues):
+    """The same, where all rows have one density, which the model gives for a single row."""
+
+    portable = True
+    density: Conditional
+
+    @classmethod
+    def find(cls, run: Run, block: Block) -> "Shared | None":
+        density = density_of(run, block)
+        if density is None or prod(block.row_shape(density.run)) > 1:
+            return None
+        view = cls(run, block)
+        view.density = density
+        return view
+
+    def log_density(self, natural: Array) -> Function:
+        def one(natural: Array, row: Array) -> Array:
+            run = self.density.at(self.split(natural)).run
+            return self.block.log_density(run, masked=False)(row[None]).reshape(())
+
+        xp = self.backend.xp
+        return lambda x: self.backend.vmap(one)(xp.broadcast_to(natural, (len(x), self.size)), x)

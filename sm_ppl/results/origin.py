@@ -45,7 +45,13 @@ class Origin:
                 f"The sites {listed([block.parts[0].name for block in blocks])} have a density each. Use "
                 "from_model(model, *args, params=fit.params, site=...)."
             )
-        return Fitted(self.run, blocks[0])
+        model = Fitted(self.run, blocks[0])
+        if not self.has_data and model.conditional.batch_shape:
+            raise ScoreMatchingError(
+                "This fit has a density for each row, but did not keep its rows. Use from_model(model, *args, "
+                "params=fit.params) on those that you need."
+            )
+        return model
 
     def signature(self, points: Arrays | None = None) -> tuple[Arrays, Arrays]:
         """Made-up points, or else the given ones, and the log densities there of blocks that rows share."""

@@ -209,7 +209,7 @@ class Assessment(Verb):
             return program, find_structure(program), {}, True
         old, options = origin.program, origin.options
         if not (args or origin.has_data):
-            raise ScoreMatchingError("A loaded fit holds no data. Pass the model's arguments.")
+            raise ScoreMatchingError("This fit holds no data. Pass the model's arguments.")
         args = args or old.arguments.call(lambda *args, **_: args)
         program = Program.bind(host, old.model, args, options["model_kwargs"], held=old.held, init=fit.params)
         ours, theirs = ([*map(host.backend.numpy, each.arguments.arrays.values())] for each in (program, old))

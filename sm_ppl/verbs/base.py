@@ -1,18 +1,43 @@
 """The handling of arguments that the verbs share."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from sm_ppl.errors import ScoreMatchingError, listed, require_choice
+from sm_ppl.inference.loss import Loss
+from sm_ppl.inference.streaming import Passes
+from sm_ppl.models.batches import row_arrays
 from sm_ppl.models.host import Host
 from sm_ppl.models.program import Program, require_known
 from sm_ppl.models.score_model import ScoreModel
+from sm_ppl.models.streams import PILOT_ROWS, Stream
 from sm_ppl.models.structure import Structure, find_structure
+from sm_ppl.objectives import Objective
 from sm_ppl.results.arviz import by_site
+
+Result = TypeVar("Result")
+
+_MAX_KEPT = 20_000_000
+"""The most numbers of data that a result keeps, and that are taken all at once where passes fail."""
+
+
+class Bound(NamedTuple):
+    """A program on its rows or, with `passes`, on a sample of them. `whole` has them all, if they fit."""
+
+    program: Program
+    structure: Structure
+    passes: Passes | None
+    whole: Program | None
+
+    def loss(self, options: Mapping[str, Any]) -> tuple[Loss, np.random.Generator]:
+        rng = generator(options["seed"])
+        return Loss(
+            self.program, self.structure, options["objective"], options["clusters"], rng, None, self.passes
+        ), rng
 
 
 class Verb:
@@ -98,3 +123,43 @@ def bind_posterior(
             "The posterior holds no latent site of this model. For fixed parameters use sample."
         )
     return program, structure, draws
+
+
+def over_rows(
+    host: Host,
+    model: Any,
+    args: Any,
+    bind: Callable[[Any], Program],
+    options: Mapping[str, Any],
+    work: Callable[[Bound], Result],
+) -> Result:
+    """Do `work` in passes over the rows where they are many and the model allows, and else on all at once."""
+    stream, selection = Stream(host.backend, args), [options[name] for name in ("sites", "data", "support")]
+    if stream.is_long:
+        try:
+            objective = options["objective"]
+            noisy = isinstance(objective, Objective) and np.prod(objective.noise_shape(1, 1))
+            if (
+                options.get("refine")
+                or options["clusters"] is not None
+                or noisy
+                or not isinstance(options["calibration"], str)
+            ):
+                raise ScoreMatchingError(
+                    "Data that is read in passes takes no refine=, clusters=, number for calibration=, Sliced or "
+                    "Denoising. Pass a part of it that fits in memory."
+                )
+            program = bind(stream.sample(PILOT_ROWS))
+            structure = find_structure(program, *selection)
+            if len(names := list(row_arrays(program, structure))) != stream.columns:
+                raise ScoreMatchingError(
+                    "Data that is read in passes needs a model that takes any number of rows, on the first axis of its "
+                    "positional arguments, and treats each alone: with no other likelihood, and no sum over rows."
+                )
+            whole = bind(stream.sample()) if stream.in_memory and stream.numbers <= _MAX_KEPT else None
+            return work(Bound(program, structure, Passes(program, stream, names), whole))
+        except ScoreMatchingError:
+            if not stream.in_memory or stream.numbers > _MAX_KEPT:
+                raise
+    program = bind(stream.sample())
+    return work(Bound(program, find_structure(program, *selection), None, program))

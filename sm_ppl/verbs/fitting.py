@@ -1,25 +1,26 @@
 """Point fits."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from sm_ppl.backends import Array
 from sm_ppl.errors import recovering, warn
 from sm_ppl.inference.calibration import require_calibration
 from sm_ppl.inference.estimate import estimate
-from sm_ppl.inference.loss import Loss
 from sm_ppl.inference.tails import find_flaw
 from sm_ppl.inference.training import Schedule
 from sm_ppl.models.network import Network
-from sm_ppl.models.structure import Names, find_structure
+from sm_ppl.models.program import Program
+from sm_ppl.models.streams import Stream
+from sm_ppl.models.structure import Names
 from sm_ppl.objectives import Objective
 from sm_ppl.results.fit import Fit
 from sm_ppl.results.labels import find_labels
 from sm_ppl.results.origin import Origin
 from sm_ppl.samplers.run import progress_bar
-from sm_ppl.verbs.base import Verb, bind, generator
+from sm_ppl.verbs.base import Bound, Verb, bind, generator, over_rows
 from sm_ppl.verbs.training import fit_by_minibatch, fit_network
 
 
@@ -57,7 +58,8 @@ class Fitting(Verb):
         model : callable
             A model of the host library, or a `ScoreModel`.
         *args
-            The model's arguments: arrays, DataFrames, lists or anything else that it takes.
+            The model's arguments: arrays, DataFrames, lists or anything else that it takes. Memory-mapped
+            arrays, a DataLoader in place of its batch, and each distributed worker's shard are read in passes.
         objective : Objective, optional
             The default suits the support.
         sites : str or list of str, optional
@@ -103,37 +105,50 @@ class Fitting(Verb):
         """
         options = {name: value for name, value in locals().items() if name not in ("self", "model", "args")}
         require_calibration(calibration)
-        host, rng = self._engine(engine), generator(seed)
-        schedule = Schedule(optimizer, batch_size, num_steps, checkpoint)
-        if isinstance(model, Network):
-            return fit_network(host, model, args, schedule, options)
-        with host.isolated():
-            program = bind(host, model, args, model_kwargs, params, init)
-            structure = find_structure(program, sites, data, support)
-            if schedule != Schedule() or sum(parameter.layer for parameter in program.parameters) > 1:
-                return fit_by_minibatch(program, structure, schedule, options)
-        points: list[np.ndarray] = []
+        host, schedule = self._engine(engine), Schedule(optimizer, batch_size, num_steps, checkpoint)
+        generator(seed)
 
-        def so_far(_: None) -> dict[str, Array] | None:
-            values = program.at(host.backend.array(points[-1])).values if points else None
-            return values and {name: host.backend.export(host.backend.numpy(v)) for name, v in values.items()}
+        def bind_to(args: Any) -> Program:
+            return bind(host, model, args, model_kwargs, params, init)
 
-        def tick(point: np.ndarray) -> None:
-            points[:] = [point]
-            bar.update()
+        def work(bound: Bound) -> Fit:
+            if schedule == Schedule() and sum(parameter.layer for parameter in bound.program.parameters) < 2:
+                return _estimate(bound, options)
+            program = bound.whole or bind_to(Stream(host.backend, args).sample())
+            return fit_by_minibatch(program, bound.structure, schedule, options)
 
-        with host.isolated(), recovering(so_far), progress_bar(progress, "fit") as bar:
-            loss = Loss(program, structure, objective, clusters, rng)
-            found = estimate(loss, calibration, refine, rng, tick)
-            run, labels = program.at(host.backend.array(found.point)), find_labels(program.probe(0))
-            description, flaw = loss.describe(), find_flaw(run, structure)
-        if flaw:
-            warn(f"{flaw} The estimates stand, but the density cannot be sampled.")
-        values, stderr = (
-            {name: host.backend.export(v) for name, v in d.items()} for d in (found.values, found.stderr)
-        )
-        entries = [entry for name, value in values.items() for entry in labels.entries(name, value.shape)]
-        origin = Origin(run, structure, options)
-        return Fit(
-            values, stderr, True, found.calibration, description, flaw, None, _origin=origin, _entries=entries
-        )
+        with host.backend.placed(args):
+            if isinstance(model, Network):
+                return fit_network(host, model, Stream(host.backend, args).sample(), schedule, options)
+            with host.isolated():
+                found = over_rows(host, model, args, bind_to, options, work)
+            # Outside the host's isolation, where arrays take the user's own precision.
+            params, stderr = (
+                {name: host.backend.export(v) for name, v in d.items()} for d in (found.params, found.stderr)
+            )
+        if found.flaw:
+            warn(f"{found.flaw} The estimates stand, but the density cannot be sampled.")
+        return replace(found, params=params, stderr=stderr)
+
+
+def _estimate(bound: Bound, options: Mapping[str, Any]) -> Fit:
+    program, backend = bound.program, bound.program.backend
+    points: list[np.ndarray] = []
+
+    def so_far(_: None) -> dict[str, np.ndarray] | None:
+        values = program.at(backend.array(points[-1])).values if points else None
+        return values and {name: backend.numpy(value) for name, value in values.items()}  # type: ignore[return-value]
+
+    def tick(point: np.ndarray) -> None:
+        points[:] = [point]
+        bar.update()
+
+    with recovering(so_far), progress_bar(options["progress"], "fit") as bar:
+        loss, rng = bound.loss(options)
+        found = estimate(loss, options["calibration"], options["refine"], rng, tick)
+        point, labels = backend.array(found.point), find_labels(program.probe(0))
+        flaw = find_flaw(program.at(point), bound.structure)
+    entries = [entry for name, value in found.values.items() for entry in labels.entries(name, value.shape)]
+    origin = Origin((bound.whole or program).at(point), bound.structure, options, bound.whole is not None)
+    facts = found.values, found.stderr, True, found.calibration, loss.describe(), flaw
+    return Fit(*facts, history=None, _origin=origin, _entries=entries)

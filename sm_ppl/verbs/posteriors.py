@@ -9,7 +9,6 @@ import numpy as np
 from sm_ppl.errors import ScoreMatchingError, recovering, require_choice, require_count
 from sm_ppl.inference.calibration import calibrate, require_calibration
 from sm_ppl.inference.draws import guide_draws, require_room_for, site_values
-from sm_ppl.inference.loss import Loss
 from sm_ppl.inference.matched import Calibrated
 from sm_ppl.inference.posterior import Posterior
 from sm_ppl.inference.refine import refined
@@ -20,7 +19,7 @@ from sm_ppl.results.arviz import dataset, stored_name, to_arviz
 from sm_ppl.results.diagnostics import diagnose
 from sm_ppl.results.labels import Labels, find_labels
 from sm_ppl.samplers.run import Draws, Plan, progress_bar
-from sm_ppl.verbs.base import Verb, bind, bind_trained, generator
+from sm_ppl.verbs.base import Bound, Verb, bind, bind_trained, generator, over_rows
 
 
 class Posteriors(Verb):
@@ -79,28 +78,45 @@ class Posteriors(Verb):
         ScoreMatchingWarning
             Of a bad R-hat, a low effective sample size, or divergences.
         """
+        options = dict(locals())
         require_choice("method", method, ("nuts", "mala"))
         require_calibration(calibration)
-        host, rng = self._engine(engine), generator(seed)
-        plan = Plan(method, num_samples, num_warmup, num_chains, progress, target_accept)
-        with host.isolated():
+        host, plan = (
+            self._engine(engine),
+            Plan(method, num_samples, num_warmup, num_chains, progress, target_accept),
+        )
+
+        def bind_to(args: Any) -> Program:
+            return _with_latents(bind_trained(host, model, args, model_kwargs, params, init=init))
+
+        def prepare(bound: Bound) -> tuple[Bound, Posterior, np.random.Generator]:
+            require_room_for((bound.whole or bound.program).probe(0), num_chains * num_samples)
+            loss, rng = bound.loss(options)
+            energy = refined(loss, rng, tick) if refine else calibrate(loss, calibration, tick)
+            return bound, Posterior(loss, energy, jacobian=True), rng
+
+        def tick(_: np.ndarray) -> None:
+            bar.update()
+
+        def groups_of(draws: Draws, calibrated: str) -> dict[str, Any]:
+            points = {"point": draws.positions.reshape(-1, len(program.start))}
+            values = site_values(program, lambda draw: program.at(draw["point"]), points)
+            attrs = {"method": method, "engine": draws.route, "calibration": calibrated}
+            attrs["objective"] = posterior.loss.describe()
+            if bound.whole:
+                return _groups(program, bound.structure, values, len(draws.positions), **attrs)
+            # What has a value for each row is known only for a sample of them.
+            values = {
+                name: v for name, v in values.items() if len(posterior.loss.units[0]) not in v.shape[1:]
+            }
+            return _groups(program, bound.structure, values, len(draws.positions), **attrs) | {
+                "observed_data": dataset({}, Labels())
+            }
+
+        with host.backend.placed(args), host.isolated():
             with recovering(lambda _: None), progress_bar(progress, "calibration") as bar:
-                program = _with_latents(bind_trained(host, model, args, model_kwargs, params, init=init))
-                structure = find_structure(program, sites, data, support)
-                require_room_for(program.probe(0), num_chains * num_samples)
-                loss = Loss(program, structure, objective, clusters, rng)
-                tick = lambda _: bar.update()  # noqa: E731
-                energy = refined(loss, rng, tick) if refine else calibrate(loss, calibration, tick)
-                posterior = Posterior(loss, energy, jacobian=True)
-
-            def groups_of(draws: Draws, calibrated: str) -> dict[str, Any]:
-                points = {"point": draws.positions.reshape(-1, len(program.start))}
-                values = site_values(program, lambda draw: program.at(draw["point"]), points)
-                attrs = {"method": method, "engine": draws.route, "calibration": calibrated}
-                return _groups(
-                    program, structure, values, len(draws.positions), objective=loss.describe(), **attrs
-                )
-
+                bound, posterior, rng = over_rows(host, model, args, bind_to, options, prepare)
+            program = bound.whole or bound.program
             with recovering(lambda draws: draws and to_arviz(groups_of(draws, posterior.calibration.method))):
                 draws, calibrated = posterior.settle(lambda each: each.sample(plan, rng))
             groups = groups_of(draws, calibrated)
@@ -191,13 +207,25 @@ class Posteriors(Verb):
         options = {name: value for name, value in locals().items() if name not in ("self", "model", "args")}
         require_calibration(calibration)
         host = self._engine(engine)
-        with host.isolated(), progress_bar(progress, "calibration") as bar:
-            program = bind(host, model, args, model_kwargs, params, init)
-            structure = find_structure(program, sites, data, support)
-            loss = Loss(program, structure, objective, clusters, generator(seed))
-            remedy = "Call score_matched again with the new ones."
-            matched = Calibrated(
-                program, structure, calibrate(loss, calibration, lambda _: bar.update()), remedy
+
+        def work(bound: Bound) -> Calibrated:
+            energy = calibrate(bound.loss(options)[0], calibration, lambda _: bar.update())
+            if not bound.whole:
+                raise ScoreMatchingError(
+                    "score_matched needs data that fits in memory. Use sample_posterior."
+                )
+            return Calibrated(
+                bound.whole, bound.structure, energy, "Call score_matched again with the new ones."
+            )
+
+        with host.backend.placed(args), host.isolated(), progress_bar(progress, "calibration") as bar:
+            matched = over_rows(
+                host,
+                model,
+                args,
+                lambda args: bind(host, model, args, model_kwargs, params, init),
+                options,
+                work,
             )
         matched.rebuild = partial(self.score_matched, model, *args, **options)
         return matched

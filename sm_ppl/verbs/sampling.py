@@ -79,7 +79,7 @@ class Sampling(Verb):
             if network and (method == "annealed" or not network.has_density):
                 draws = (anneal if method == "annealed" else wander)(Walker(network, host.backend, rng), plan)
             else:
-                with host.isolated():
+                with host.backend.placed(network.like if network else target.like), host.isolated():
                     require_normalizable(target)
                     draws, method = sample_density(host, target, plan, rng, automatic, network)
             posterior = posterior_of(draws)
@@ -129,7 +129,7 @@ class Sampling(Verb):
             If the inner chains do not mix.
         """
         host, groups = self._engine(engine), groups_of(idata)
-        with host.isolated():
+        with host.backend.placed(args), host.isolated():
             selection = sites, data, support
             program, structure, draws = bind_posterior(
                 host, model, groups, args, model_kwargs, params, selection

@@ -44,7 +44,12 @@ def fit_network(host: Host, model: Network, args: Any, schedule: Schedule, optio
         flaw = f"Site 'x' has a fitted density that cannot be normalized: {reason}." if reason else None
         return _result(now, trained.weights, description, flaw, trained)
 
-    return _run(host, network_problem(network, x, objective), schedule, description, finish, options)
+    fit = _run(host, network_problem(network, x, objective), schedule, description, finish, options)
+    if fit.flaw:
+        warn(
+            f"{fit.flaw} Its score stands, but it cannot be sampled. sm.EnergyMLP has a tail that always can."
+        )
+    return fit
 
 
 def fit_by_minibatch(
@@ -114,9 +119,4 @@ def _run(
         recovering(lambda _: replace(finish(now), converged=False) if now.best else None),
         progress_bar(options["progress"], "training", schedule.num_steps or NUM_STEPS) as bar,
     ):
-        fit = finish(train(host.backend, problem, schedule, seed, now, report))
-    if fit.flaw:
-        warn(
-            f"{fit.flaw} Its score stands, but it cannot be sampled. sm.EnergyMLP has a tail that always can."
-        )
-    return fit
+        return finish(train(host.backend, problem, schedule, seed, now, report))
