@@ -24,6 +24,7 @@ class Law:
     truth: list
     support: object
     draw: Callable
+    points: np.ndarray | None = None
 
     def table(self, x):
         return torch.stack(self.statistics(torch.as_tensor(x, dtype=torch.float64)), -1).numpy()
@@ -40,6 +41,10 @@ class Law:
 
     @cached_property
     def moments(self):
+        if self.points is not None:
+            table = self.table(self.points)
+            weights = special.softmax(table @ self.truth)
+            return weights @ table, np.cov(table.T, aweights=weights, ddof=0)
         table = self.table(self.draw(np.random.default_rng(0), 10 * FINE))
         return table.mean(0), np.cov(table.T)
 
@@ -51,7 +56,7 @@ class Law:
 
 def on_points(statistics, truth, support, points):
     """A law whose draws come from reweighting points that are uniform over the support."""
-    law = Law(statistics, truth, support, None)
+    law = Law(statistics, truth, support, None, points)
     cumulative = np.cumsum(special.softmax(law.table(points) @ truth))
     law.draw = lambda rng, n: points[np.searchsorted(cumulative, rng.random(n) * cumulative[-1])]
     return law

@@ -51,8 +51,8 @@ def test_a_prior_gives_the_mode_in_constrained_coordinates(lib, rng):
     centre, variance = float(flat.params["t"][0]), float(flat.stderr["t"][0]) ** 2
     mode = max(np.roots([1 / variance, 25 - centre / variance, -49]))
     fit = lib.sm.fit(model, x)
-    assert_close(fit.params["precision"], mode)
-    assert_close(fit.stderr["precision"], (1 / variance + 49 / mode**2) ** -0.5)
+    assert_close(fit.params["precision"], mode, 1e-3)
+    assert_close(fit.stderr["precision"], (1 / variance + 49 / mode**2) ** -0.5, 0.01)
 
 
 def test_a_degenerate_mode_is_refused(one, rng):

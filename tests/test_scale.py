@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -122,8 +123,9 @@ def test_the_translation_to_jax_matches_torch_on_common_operations(rng):
         "simplex": lambda z: dist.biject_to(dist.constraints.simplex)(z).log(),
         "interval": lambda z: dist.biject_to(dist.constraints.unit_interval).log_abs_det_jacobian(z, z),
     }
-    backend = Library("pyro").sm.Unnormalized.backend
-    with backend.float64():
+    host = import_module("sm_ppl.pyro.host").HOST
+    backend = host.backend
+    with host.isolated():
         failed = [
             name
             for name, f in functions.items()

@@ -17,11 +17,15 @@ def traceless_form(backend: Backend, x: Array) -> Array:
     ]
 
 
+def circle_statistics(xp: Any, x: Array) -> list[Array]:
+    return [xp.cos(x), xp.sin(x)]
+
+
 def torus_statistics(xp: Any, x: Array) -> list[Array]:
     """For each angle its cosine and sine, and for each pair those of their difference and their sum."""
     a, b = (x[..., index] for index in upper(x.shape[-1], False))
-    single = xp.stack([xp.cos(x), xp.sin(x)], axis=-1)
-    return [single, xp.stack([xp.cos(a - b), xp.sin(a - b), xp.cos(a + b), xp.sin(a + b)], axis=-1)]
+    pairs = [*circle_statistics(xp, a - b), *circle_statistics(xp, a + b)]
+    return [xp.stack(circle_statistics(xp, x), axis=-1), xp.stack(pairs, axis=-1)]
 
 
 class VonMisesFisher(Family):

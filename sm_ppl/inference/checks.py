@@ -90,16 +90,21 @@ def check_density(term: Term, run: Run, point: np.ndarray) -> tuple[Function, li
 
 
 def _require_weight(term: Term) -> None:
-    backend, label = term.backend, term.block.label
+    backend = term.backend
     weights = backend.compile(lambda: term.objective.weights(term.density(lambda x: x), term.x))()
-    weights = backend.numpy(weights)[backend.numpy(term.count) > 0]
+    require_enough_weight(
+        term.block.label, backend.numpy(weights)[backend.numpy(term.count) > 0], term.objective
+    )
+
+
+def require_enough_weight(label: str, weights: np.ndarray, objective: Objective) -> None:
     if not (weights >= 0).all():
         raise ScoreMatchingError(
             f"{label} has a weight that is negative or NaN. Return values of at least 0."
         )
     lost = (weights <= 1e-30 * weights.max(0)).mean(0)
     message = f"{label} has weight zero in {lost.max():.0%} of the rows of column {lost.argmax()}"
-    if lost.max() > 0.5 and term.objective.uses_scales:
+    if lost.max() > 0.5 and objective.uses_scales:
         raise ScoreMatchingError(
             f"{message}, which lie on the edge of its support, so the fit would discard most of the data. Model "
             "those values separately and mask them, or choose a weight with Exact(weight=...)."

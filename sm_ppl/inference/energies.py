@@ -94,7 +94,7 @@ class Adjusted(Calibration):
         self.amplitude = backend.array(fitted / (fitted @ fitted)) if scales else None
         sharpness = (fitted @ fitted) ** 2 / (fitted @ sandwich.covariance @ fitted) if scales else 1.0
         # In an array, since a compiled function would take them for part of its code.
-        self.numbers = backend.array([self.temperature, sharpness, min(1.0, _FEW_ROWS / sharpness)])
+        self.numbers = backend.array([self.temperature, sharpness, min(1.0, _FEW_ROWS / sharpness) ** 2])
 
     def energy(self, run: Run) -> Array:
         xp = self.loss.backend.xp

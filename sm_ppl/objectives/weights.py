@@ -50,11 +50,12 @@ class Weighted(Objective):
 
     def loss(self, density: Density, x: Array, noise: Array) -> Array:
         backend, xp, h = density.backend, density.backend.xp, self.weights(density, x)
-        slope = xp.where(h > 0, self._slope(density, x) + h * density.support.drift(backend, x), 0.0)
+        slope = xp.where(h > 0, self.slope(density, x) + h * density.support.drift(backend, x), 0.0)
         score, pull = backend.vjp(density.local_score(self._off_the_edge(density, x, h)), xp.zeros_like(x))
         return self.trace(density, pull, h, noise) + xp.sum((h * score / 2 + slope) * score, axis=-1)
 
-    def _slope(self, density: Density, x: Array) -> Array:
+    def slope(self, density: Density, x: Array) -> Array:
+        """``d_j h_j``."""
         backend, support, zero = density.backend, density.support, density.backend.xp.zeros_like(x)
         if callable(self.weight):
             pull = backend.vjp(lambda u: self.weights(density, support.chart(backend, x, u)), zero)[1]

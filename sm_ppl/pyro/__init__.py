@@ -33,6 +33,7 @@ from sm_ppl.pyro.distributions import (
 from sm_ppl.pyro.host import HOST
 from sm_ppl.pyro.svi import ScoreMatchingLoss
 from sm_ppl.results.fit import Fit
+from sm_ppl.results.graph import Graph
 from sm_ppl.results.plots import plot_loss, plot_samples, plot_score
 from sm_ppl.supports import Circular, Region
 from sm_ppl.verbs import Verbs
@@ -45,6 +46,7 @@ add_log_likelihood = _verbs.add_log_likelihood
 choose_sigmas = _verbs.choose_sigmas
 compare = _verbs.compare
 fit = _verbs.fit
+fit_graph = _verbs.fit_graph
 from_energy = _verbs.from_energy
 from_model = _verbs.from_model
 from_potential = _verbs.from_potential
@@ -69,6 +71,7 @@ __all__ = [
     "ExponentialFamily",
     "FisherBingham",
     "Fit",
+    "Graph",
     "Ising",
     "PairwisePower",
     "PolynomialInteraction",
@@ -90,6 +93,7 @@ __all__ = [
     "circular",
     "compare",
     "fit",
+    "fit_graph",
     "from_energy",
     "from_model",
     "from_potential",

@@ -29,7 +29,7 @@ def plot_score(score_model: ScoreModel, data: Any, *, ax: Any = None) -> Any:
             f"plot_score needs one density and two columns, but the data has {x.shape[1]}."
         )
     low, high = x.min(0) - 0.1 * np.ptp(x, axis=0), x.max(0) + 0.1 * np.ptp(x, axis=0)
-    grid, ax = np.stack(np.meshgrid(*np.linspace(low, high, 100).T), -1), _axes(ax)
+    grid, ax = np.stack(np.meshgrid(*np.linspace(low, high, 100).T), -1), axes_or_new(ax)
     with score_model.host.isolated():
         inside = density.block.support.contains(backend, grid)
     if score_model.has_density:
@@ -63,7 +63,7 @@ def plot_samples(idata: Any, data: Any, *, columns: tuple[int, int] = (0, 1), ax
     drawn = np.concatenate([v.reshape(v.shape[0] * v.shape[1], -1) for v in sites.values()], 1)
     if drawn.shape[1] != x.shape[1]:
         raise ScoreMatchingError(f"The draws have {drawn.shape[1]} columns, but the data has {x.shape[1]}.")
-    ax = _axes(ax)
+    ax = axes_or_new(ax)
     for values, label, colour in ((x, "data", "0.6"), (drawn, "samples", "C0")):
         if x.shape[1] == 1:
             edges = np.histogram_bin_edges(np.concatenate([x, drawn]), 50)
@@ -90,7 +90,7 @@ def plot_loss(fit: Fit, *, ax: Any = None) -> Any:
     """
     if fit.history is None:
         raise ScoreMatchingError("This fit was not trained by minibatch, so it has no loss history.")
-    ax = _axes(ax)
+    ax = axes_or_new(ax)
     for column, label in (("train", "training"), ("held_out", "held out")):
         ax.plot(fit.history[column], label=label)
     ax.axvline(fit.history["held_out"].idxmin(), color="0.6", linestyle=":", label="kept")
@@ -99,7 +99,7 @@ def plot_loss(fit: Fit, *, ax: Any = None) -> Any:
     return ax
 
 
-def _axes(ax: Any) -> Any:
+def axes_or_new(ax: Any) -> Any:
     import matplotlib.pyplot as plt  # It chooses a window system, which an import of sm_ppl must not do.
 
     return plt.subplots()[1] if ax is None else ax

@@ -1,0 +1,1 @@
+"""Sparse pairwise graphs. The solvers work in NumPy, on statistics that the back end has differentiated."""

@@ -1,0 +1,135 @@
+"""The result of `fit_graph`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import networkx as nx
+import numpy as np
+import pandas as pd
+
+from sm_ppl.results.plots import axes_or_new
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Graph:
+    """A path of sparse graphs, and the one that was selected.
+
+    Attributes
+    ----------
+    penalties : ndarray
+    interactions : ndarray, shape (penalties, d, d)
+        In the data's units. They are K for the Gaussian and power families; the couplings, with the fields on the
+        diagonal, for ``"ising"``; and the norm of each pair's four couplings for ``"torus"``.
+    criterion : ndarray
+        For each penalty the extended BIC or the cross-validated loss, infinite where it was not worth finding.
+    selected : int
+        The index of the chosen penalty.
+    refitted : ndarray, shape (d, d)
+        The interactions of the selected graph, fitted again with no penalty.
+    names : list
+        The columns' names, or their numbers.
+    """
+
+    penalties: np.ndarray
+    interactions: np.ndarray
+    criterion: np.ndarray
+    selected: int
+    refitted: np.ndarray
+    names: list[Any]
+    _strengths: np.ndarray
+    _scale: np.ndarray
+
+    @property
+    def edges(self) -> list[tuple[int, int]]:
+        """The selected pairs of column indices i < j."""
+        return [(i, j) for i, j in np.argwhere(np.triu(self.interactions[self.selected], 1)).tolist()]
+
+    def edge_table(self) -> pd.DataFrame:
+        """List the selected edges, strongest first.
+
+        Returns
+        -------
+        pandas.DataFrame
+            ``interaction`` is the refitted entry. ``strength`` is free of units and positive for attraction: the
+            partial correlation for a Gaussian.
+        """
+        rows = [
+            (self.names[i], self.names[j], self.refitted[i, j], self._strengths[i, j]) for i, j in self.edges
+        ]
+        table = pd.DataFrame(rows, columns=["source", "target", "interaction", "strength"])
+        return table.sort_values("strength", key=abs, ascending=False, ignore_index=True)
+
+    def to_networkx(self) -> nx.Graph:
+        """Make a graph with a node for each column.
+
+        Returns
+        -------
+        networkx.Graph
+            Its edges have the attributes of `edge_table`.
+        """
+        graph = nx.empty_graph(self.names)
+        for source, target, interaction, strength in self.edge_table().itertuples(index=False):
+            graph.add_edge(source, target, interaction=interaction, strength=strength)
+        return graph
+
+    def plot_path(self, ax: Any = None) -> Any:
+        """Draw the standardized interactions against the penalty, with the selected edges in colour.
+
+        Parameters
+        ----------
+        ax : matplotlib.axes.Axes, optional
+
+        Returns
+        -------
+        matplotlib.axes.Axes
+        """
+        ax, order, (i, j) = axes_or_new(ax), np.argsort(self.penalties), np.triu_indices(len(self.names), 1)
+        paths = self.interactions[:, i, j][order] * self._scale[i] * self._scale[j]
+        chosen, shown = self.interactions[self.selected, i, j] != 0, np.argsort(-np.abs(paths).sum(0))[:1000]
+        for pair in shown[::-1]:
+            ax.plot(self.penalties[order], paths[:, pair], color="C0" if chosen[pair] else "0.8", linewidth=1)
+        ax.axvline(self.penalties[self.selected], color="black", linestyle=":")
+        ax.set(xscale="log", xlabel="penalty", ylabel="standardized interaction")
+        return ax
+
+    def plot_graph(self, ax: Any = None) -> Any:
+        """Draw the selected graph on a circle: blue for attraction, red for repulsion, wide for strong.
+
+        Parameters
+        ----------
+        ax : matplotlib.axes.Axes, optional
+
+        Returns
+        -------
+        matplotlib.axes.Axes
+        """
+        ax, angles = axes_or_new(ax), np.linspace(0, 2 * np.pi, len(self.names), endpoint=False)
+        places = np.c_[np.sin(angles), np.cos(angles)]
+        widest = max((abs(self._strengths[edge]) for edge in self.edges), default=1)
+        for edge in self.edges:
+            strength = self._strengths[edge] / widest
+            ax.plot(
+                *places[list(edge)].T, color="C0" if strength > 0 else "C3", linewidth=0.3 + 4 * abs(strength)
+            )
+        box = {"boxstyle": "round", "facecolor": "white", "edgecolor": "0.7"}
+        for name, place in zip(self.names, places, strict=True):
+            ax.text(
+                *place,
+                str(name),
+                ha="center",
+                va="center",
+                bbox=box,
+                parse_math=False,
+                fontsize=min(10, 3 + 150 / len(places)),
+            )
+        ax.set(aspect=1, xlim=(-1.2, 1.2), ylim=(-1.2, 1.2))
+        ax.axis("off")
+        return ax
+
+    def __repr__(self) -> str:
+        title = f"{len(self.edges)} edges among {len(self.names)} columns, at penalty {self.penalties[self.selected]:.4g}"
+        return (
+            f"{title}\n{self.edge_table().to_string(float_format='{:.4g}'.format, max_rows=40)}"
+            if self.edges
+            else title
+        )
