@@ -46,15 +46,15 @@ def exact_posterior(log_normalizer, total, start, rng):
     return weights @ t, np.cov(t.T, aweights=weights)
 
 
-def exchange(name, law, total, mean, covariance, rng, seconds=10):
+def exchange(law, total, mean, covariance, rng, seconds=10):
     """Murray, Ghahramani and MacKay's algorithm at its best: exact auxiliary draws, and an ideal random walk."""
-    if name == "von Mises-Fisher":
-        draw = lambda t: (
-            stats.vonmises_fisher(t / (k := np.linalg.norm(t)), k).rvs(ROWS, random_state=rng).sum(0)
-        )  # noqa: E731
-    else:
-        table = law.table(law.points[:: 1 + len(law.points) // 5000])
-        draw = lambda t: rng.multinomial(ROWS, special.softmax(table @ t)) @ table  # noqa: E731
+    table = None if law.points is None else law.table(law.points[:: 1 + len(law.points) // 5000])
+
+    def draw(t):
+        if table is None:
+            return stats.vonmises_fisher(t / (k := np.linalg.norm(t)), k).rvs(ROWS, random_state=rng).sum(0)
+        return rng.multinomial(ROWS, special.softmax(table @ t)) @ table
+
     root, chain, end = (
         np.linalg.cholesky(covariance) * 1.7 / len(mean) ** 0.5,
         [mean],
@@ -87,7 +87,7 @@ for name, law in laws.items():
     x = law.draw(rng, ROWS)
     total = law.table(x).sum(0)
     mean, covariance = exact_posterior(exact_normalizer(name, law), total, np.array(law.truth, float), rng)
-    sd, peer = np.sqrt(np.diag(covariance)), exchange(name, law, total, mean, covariance, rng)
+    sd, peer = np.sqrt(np.diag(covariance)), exchange(law, total, mean, covariance, rng)
     for route, setting, repeats in (("grid", nullcontext, options.repeats), ("draws", by_draws, 0)):
         with setting():
             began = time.perf_counter()

@@ -25,18 +25,19 @@ def model(x):
     spread = numpyro.sample("spread", dist.HalfCauchy(0.3))
     with numpyro.plate("pairs", 15):
         local, z = numpyro.sample("local", dist.HalfCauchy(1.0)), numpyro.sample("z", dist.Normal(0.0, 1.0))
-        interaction = numpyro.deterministic("interaction", spread * local * z)
+        # Piironen and Vehtari's regularized horseshoe, with a slab of width 3.
+        interaction = numpyro.deterministic("interaction", z / jnp.hypot(1 / (spread * local), 1 / 3))
     with numpyro.plate("columns", 6):
-        own, loc = numpyro.sample("own", dist.HalfNormal(10.0)), numpyro.sample("loc", dist.Normal(0.0, 20.0))
+        own = numpyro.sample("own", dist.HalfNormal(10.0))
     precision = jnp.diag(own).at[rows, columns].set(interaction).at[columns, rows].set(interaction)
     with numpyro.plate("wines", len(x)):
-        numpyro.sample("x", sm.TruncatedMultivariateNormal(loc, precision), obs=x)
+        numpyro.sample("x", sm.PairwisePower(jnp.zeros(6), sm.PairwisePower.pack(precision)), obs=x)
 
 
-idata = sm.sample_posterior(model, few / few.std(), target_accept=0.95, num_samples=500, seed=0)
+idata = sm.sample_posterior(model, (few - few.mean()) / few.std(), target_accept=0.99, seed=0)
 low, middle, high = np.quantile(-idata["posterior"]["interaction"], [0.05, 0.5, 0.95], axis=(0, 1))
 
-_, axes = plt.subplots(1, 3, figsize=(15, 4.8), width_ratios=[1, 1.3, 0.8])
+_, axes = plt.subplots(1, 3, figsize=(15, 4.8), width_ratios=[1, 1.5, 0.7])
 graph.plot_path(axes[0]).set_title("Lasso path")
 graph.plot_graph(axes[1]).set_title("Selected by extended BIC")
 pairs = [f"{few.columns[i]}, {few.columns[j]}" for i, j in zip(rows, columns, strict=True)]

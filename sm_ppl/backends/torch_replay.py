@@ -60,7 +60,7 @@ _RULES: dict[str, Function] = {
     },
     **dict.fromkeys(_RESHAPES.split(), lambda x, *_, **__: x),
     **dict.fromkeys(("mm", "bmm", "mv"), jnp.matmul),
-    **dict.fromkeys(("zeros_like", "new_zeros"), lambda *_, **__: 0),
+    **dict.fromkeys(("zeros_like", "new_zeros", "empty_like"), lambda *_, **__: 0),
     **dict.fromkeys(("ones_like", "new_ones"), lambda *_, **__: 1),
     **_OPERATORS,
     "full_like": lambda x, value, **_: value,
@@ -94,6 +94,22 @@ _RULES: dict[str, Function] = {
         _reduction(jnp.sum)(jnp.abs(x) ** order, *rest) ** (1 / order)
     ),
     "cumsum": lambda x, dim, dtype=None: jnp.cumsum(x, dim),
+    "cumprod": lambda x, dim, dtype=None: jnp.cumprod(x, dim),
+    "clamp_min": jnp.maximum,
+    "clamp_max": jnp.minimum,
+    "_softmax": lambda x, dim, _: jax.nn.softmax(x, dim),
+    "_log_softmax": lambda x, dim, _: jax.nn.log_softmax(x, dim),
+    "_softmax_backward_data": lambda g, y, dim, _: y * (g - (g * y).sum(dim, keepdims=True)),
+    "_log_softmax_backward_data": lambda g, y, dim, _: g - jnp.exp(y) * g.sum(dim, keepdims=True),
+    "log_sigmoid_forward": lambda x: (jax.nn.log_sigmoid(x), x),
+    "log_sigmoid_backward": lambda g, x, _: g * jax.nn.sigmoid(-x),
+    "diag_embed": lambda x: x[..., None] * jnp.eye(x.shape[-1]),
+    "diagonal_backward": lambda g, shape, *axes: jax.vjp(lambda x: jnp.diagonal(x, *axes), jnp.zeros(shape))[
+        1
+    ](g)[0],
+    "linalg_solve_triangular": lambda a, b, *, upper, left=True: jax.lax.linalg.triangular_solve(
+        a, b, left_side=left, lower=not upper
+    ),
     "flip": lambda x, dims: jnp.flip(x, dims),
     "roll": lambda x, shifts, dims=(): jnp.roll(x, shifts, dims or None),
     "t": lambda x: x.T,

@@ -65,7 +65,9 @@ def exact_rule(
     density: Conditional | None, values: Sequence[Values], rows: float, level: int = 0
 ) -> Rule | None:
     """A rule that needs no draws, if there is one."""
-    return density and (Known(density) if density.normalized else find_rule(density, values, rows, level))
+    if density is None:
+        return None
+    return Known(density) if density.normalized else find_rule(density, values, rows, level)
 
 
 def require_shared(density: Conditional | None, block: Block) -> Conditional:

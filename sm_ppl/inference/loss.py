@@ -82,7 +82,7 @@ class Loss:
         self.terms: list[Term] = []
         self.smoothness: list[Smoothness] = []
         for index, block in enumerate(structure.blocks):
-            term = make_term(run, block, objective, rng, passes and passes.average(block))
+            term = make_term(run, block, objective, rng, passes.average(block) if passes else None)
             if kept is not None:
                 term.count = term.count * self.backend.array(kept[index])
             features, smoothness = check_density(term, run, program.near(program.start, 0))
@@ -105,7 +105,9 @@ class Loss:
         return [density_of(run, block) for block in self.structure.blocks]
 
     def describe(self) -> str:
-        return "; ".join(term.describe(self.passes and self.passes.stream.rows) for term in self.terms)
+        return "; ".join(
+            term.describe(self.passes.stream.rows if self.passes else None) for term in self.terms
+        )
 
     def total(self, run: Run) -> Array:
         return sum(term.total(run) for term in self.terms)

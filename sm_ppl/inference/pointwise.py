@@ -58,7 +58,7 @@ def log_likelihood(
 
 
 def _rule(
-    run: Run, block: Block, few: list[Mapping[str, Array]], rows: float, rng: np.random.Generator
+    run: Run, block: Block, few: list[dict[str, Array]], rows: float, rng: np.random.Generator
 ) -> tuple[Rule, float, float]:
     """A rule, the log Z that it is relative to, and the standard error of the total over rows."""
     density, backend = density_of(run, block), run.program.backend

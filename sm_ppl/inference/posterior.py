@@ -70,7 +70,7 @@ class Posterior:
     def sample(self, plan: Plan, rng: np.random.Generator) -> tuple[Draws, np.ndarray]:
         """The draws, and a few of them."""
         backend, xp = self.loss.backend, self.loss.backend.xp
-        centre, root = self._laplace()
+        centre, root = self._laplace(rng)
         start = []
         for _ in range(plan.num_chains):
             # Overdispersed, so that R-hat means something, but not so far that a curved posterior is left.
@@ -91,20 +91,21 @@ class Posterior:
         )
         return draws, draws.positions[:, :: -(-plan.num_samples // 3), 0].reshape(-1, len(centre))
 
-    def _laplace(self) -> tuple[np.ndarray, np.ndarray]:
+    def _laplace(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """A centre and a symmetric root of the covariance there, for starting and preconditioning chains."""
-        mode = self.mode(lambda _: None, 1e-3, 60 if self.calibration.informed else 5)
-        if not (self.calibration.informed or mode.converged):
-            curvature = np.abs(np.nan_to_num(np.diag(self.hessian(mode.point))))
-            return mode.point, np.diag(
-                1 / np.sqrt(np.maximum(curvature, self.program.flags("constrained") + 1e-12))
-            )
+        mode, constrained = (
+            self.mode(lambda _: None, 1e-3, 60 if self.calibration.informed else 5),
+            self.program.flags("constrained"),
+        )
         # A centred hierarchy has its mode in the neck of a funnel, where the curvature is no guide.
-        centre = mode.point if mode.converged else self.calibration.start
-        spectrum = Spectrum.of(np.nan_to_num(self.hessian(centre)))
+        centre = self.calibration.start if self.calibration.informed and not mode.converged else mode.point
+        curvature = np.nan_to_num(self.hessian(centre))
+        spectrum = Spectrum.of(curvature)
         values = np.maximum(np.abs(spectrum.values), 1e-12 if mode.converged else 1e-3)
         root = (spectrum.vectors / np.sqrt(values)) @ (spectrum.vectors.T * spectrum.scale)
-        reach = np.sqrt(np.square(root).sum(1))
-        return centre, root / np.where(self.program.flags("constrained"), np.maximum(reach / 2, 1), 1)[
-            :, None
-        ]
+        root /= np.where(constrained, np.maximum(np.linalg.norm(root, axis=1) / 2, 1), 1)[:, None]
+        # Far from a Gaussian, as under a shrinkage prior, the correlations at one point mislead everywhere else.
+        rises = [self._both(centre + root @ rng.standard_normal(len(centre)))[0] for _ in range(15)]
+        if np.median(np.nan_to_num(rises, nan=np.inf)) - self._both(centre)[0] < 5 + 2 * len(centre):
+            return centre, root
+        return centre, np.diag(1 / np.sqrt(np.maximum(np.abs(np.diag(curvature)), constrained + 1e-12)))

@@ -142,7 +142,7 @@ class QuadraticTerm(LinearTerm):
 
     def __init__(self, term: Term, view: Linear) -> None:
         super().__init__(term, view)
-        gram, linear = 0.0, 0.0
+        gram, linear = np.zeros((2, 1))
         for chunk in self.chunks():
             gram, linear = map(np.add, (gram, linear), self.moments(*chunk))
         self.finite, self.cost = bool(np.isfinite(gram).all() and np.isfinite(linear).all()), view.size

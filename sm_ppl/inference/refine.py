@@ -12,6 +12,7 @@ from sm_ppl.inference.normalizer import GROUPS, by_group, drawn_rule, survival
 from sm_ppl.inference.optimize import Tick
 from sm_ppl.inference.posterior import Posterior
 from sm_ppl.inference.quadrature import Rule, Values
+from sm_ppl.models.conditional import Conditional
 
 MAX_DRAWN = 20_000_000
 """The most numbers in one block's draws."""
@@ -36,41 +37,41 @@ def refined(loss: Loss, rng: np.random.Generator, tick: Tick) -> Likelihood:
     # The score-matching estimate may have no normalizer.
     if exact := Likelihood.by_grid(loss, start) or Likelihood.by_grid(loss, None):
         return exact
-    point, rows = program.start if start is None else start, [term.rows for term in loss.terms]
-    fixed = [
-        exact_rule(each, [_values(loss, point)], n) for each, n in zip(loss.densities, rows, strict=True)
-    ]
-    shared = [
-        None if rule else require_shared(density, term.block)
-        for rule, density, term in zip(fixed, loss.densities, loss.terms, strict=True)
-    ]
-    multiple = 10.0
+    return _by_draws(loss, program.start if start is None else start, rng, tick)
+
+
+def _by_draws(loss: Loss, point: np.ndarray, rng: np.random.Generator, tick: Tick) -> Likelihood:
+    """Draw, step towards the peak as far as the draws can tell, and draw more once it is near."""
+    rules: dict[int, Rule] = {}
+    shared: dict[int, Conditional] = {}
+    for index, (term, density) in enumerate(zip(loss.terms, loss.densities, strict=True)):
+        if rule := exact_rule(density, [_values(loss, point)], term.rows):
+            rules[index] = rule
+        else:
+            shared[index] = require_shared(density, term.block)
+    multiple, rows = 10.0, [term.rows for term in loss.terms]
     for _ in range(_ROUNDS):
-        counts = [int(multiple * max(n, 400)) for n in rows]
+        # The last round needs about 50 draws for each row.
         if any(
-            max(5 * count if multiple == 10 else 0, count) * each.block.width > MAX_DRAWN
-            for count, each in zip(counts, shared, strict=True)
-            if each
+            max(multiple, 50) * rows[i] * density.block.width > MAX_DRAWN for i, density in shared.items()
         ):
             raise ScoreMatchingError(
-                f"{loss.label}: refine=True would need draws of more than {MAX_DRAWN:,} numbers to match this many "
-                "rows. Use fewer rows, or the calibrated answer without it."
+                f"{loss.label}: refine=True would need draws of more than {MAX_DRAWN:,} numbers to match this "
+                "many rows. Use fewer rows, or the calibrated answer without it."
             )
-        values = _values(loss, point)
-        rules = [
-            rule or drawn_rule(*each, rng)
-            for rule, *each in zip(fixed, shared, [values] * len(rows), counts, strict=True)
-        ]  # type: ignore[call-arg]
-        posterior = Posterior(loss, Likelihood(loss, rules, point), jacobian=True)
-        drawn = [(rule, n) for rule, n, each in zip(rules, rows, shared, strict=True) if each]
-        step, kept = _trusted_step(
-            loss, [rule for rule, _ in drawn], point, posterior.mode(tick, 1e-4, 15).point - point
-        )
-        point = point + step
+        for index, density in shared.items():
+            rules[index] = drawn_rule(
+                density, _values(loss, point), int(multiple * max(rows[index], 400)), rng
+            )
+        likelihood = Likelihood(loss, [rules[index] for index in range(len(rows))], point)
+        posterior, drawn = Posterior(loss, likelihood, jacobian=True), [(rules[i], rows[i]) for i in shared]
+        step = posterior.mode(tick, 1e-4, 15).point - point
+        step, kept = _trusted_step(loss, [rule for rule, _ in drawn], point, step)
+        likelihood.start = point = point + step
         if kept > 0.5:
             error = _monte_carlo_error(posterior, drawn, point)
             if error < _MONTE_CARLO_ERROR:
-                return Likelihood(loss, rules, point)
+                return likelihood
             multiple *= np.clip(1.5 * (error / _MONTE_CARLO_ERROR) ** 2, 1.5, 20)
     raise ScoreMatchingError(
         f"{loss.label}: refine=True did not settle in {_ROUNDS} rounds, as its importance weights stayed uneven. The "

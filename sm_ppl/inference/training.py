@@ -60,7 +60,9 @@ class Progress:
 
     @property
     def stalled(self) -> bool:
-        return len(self.history) > _PATIENCE and len(self.history) - self.history[:, 2].argmin() > _PATIENCE
+        return (
+            len(self.history) > _PATIENCE and len(self.history) - int(self.history[:, 2].argmin()) > _PATIENCE
+        )
 
 
 def train(

@@ -93,7 +93,7 @@ def as_array(backend: Backend, value: Any, name: str) -> Array:
 
 def _numbers(value: Any) -> np.ndarray | None:
     if isinstance(value, np.ma.MaskedArray):
-        return value.astype(float).filled(np.nan) if value.mask.any() else value.data
+        return np.ma.filled(value.astype(float), np.nan) if value.mask.any() else value.data
     if isinstance(value, np.generic) or not (isinstance(value, list | range) or hasattr(value, "__array__")):
         return None
     try:

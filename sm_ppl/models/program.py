@@ -201,7 +201,7 @@ class Program:
     def _discover(
         self, init: Mapping[str, Array], drawn: Collection[str] | None, subsample: bool
     ) -> "Program":
-        backend, values = self.backend, {}
+        backend, values = self.backend, dict[str, Array]()
         parameters: list[Parameter] = []
         starts = [np.zeros(0)]
         held, unobserved = dict(self.held), []

@@ -89,7 +89,7 @@ class Stream:
 
         The rows that fill the last chunk count zero.
         """
-        total, done = [], 0
+        total, done = list[np.ndarray](), 0
         try:
             for columns in self._chunks(size):
                 index = np.arange(size)

@@ -56,7 +56,7 @@ class Neighbourly(Objective):
         terms = [self.curved(density.backend, *each) for each in self._split(density, x, features, at)]
         return density.backend.xp.concat([term.reshape(len(x), -1) for term in terms], axis=-1)
 
-    def _pieces(self, density: Density, x: Array) -> Iterator[tuple[np.ndarray, Array, Array]]:
+    def _pieces(self, density: Density, x: Array) -> Iterator[tuple[Array, ...]]:
         for support, columns in pieces_of(density.support, x.shape[1]):
             found = self.neighbours(density.backend, support, x[:, np.array(columns)])
             yield np.array(columns), *(density.backend.xp.permute_dims(each, (2, 3, 0, 1)) for each in found)

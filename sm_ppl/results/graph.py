@@ -89,7 +89,7 @@ class Graph:
         for pair in shown[::-1]:
             ax.plot(self.penalties[order], paths[:, pair], color="C0" if chosen[pair] else "0.8", linewidth=1)
         ax.axvline(self.penalties[self.selected], color="black", linestyle=":")
-        ax.set(xscale="log", xlabel="penalty", ylabel="standardized interaction")
+        ax.set(xlabel="penalty", ylabel="standardized interaction")
         return ax
 
     def plot_graph(self, ax: Any = None) -> Any:
@@ -111,18 +111,13 @@ class Graph:
             ax.plot(
                 *places[list(edge)].T, color="C0" if strength > 0 else "C3", linewidth=0.3 + 4 * abs(strength)
             )
-        box = {"boxstyle": "round", "facecolor": "white", "edgecolor": "0.7"}
-        for name, place in zip(self.names, places, strict=True):
+        ax.scatter(*places.T, s=25, color="black", zorder=3)
+        for name, (x, y) in zip(self.names, 1.07 * places, strict=True):
+            side = "left" if x > 0.01 else "right" if x < -0.01 else "center"
             ax.text(
-                *place,
-                str(name),
-                ha="center",
-                va="center",
-                bbox=box,
-                parse_math=False,
-                fontsize=min(10, 3 + 150 / len(places)),
+                x, y, str(name), ha=side, va="center", parse_math=False, size=min(9, 3 + 150 / len(places))
             )
-        ax.set(aspect=1, xlim=(-1.2, 1.2), ylim=(-1.2, 1.2))
+        ax.set(aspect=1, xlim=(-1.5, 1.5), ylim=(-1.2, 1.2))
         ax.axis("off")
         return ax
 

@@ -66,5 +66,5 @@ def digest(arrays: Mapping[str, np.ndarray]) -> str:
     state = hashlib.sha256()
     for name, array in arrays.items():
         state.update(name.encode())
-        state.update(np.ascontiguousarray(array))
+        state.update(np.ascontiguousarray(array).data)
     return state.hexdigest()

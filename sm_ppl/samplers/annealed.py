@@ -110,9 +110,13 @@ def wander(walker: Walker, plan: Plan) -> Draws:
         kept = found[plan.num_warmup * blocks :][blocks - 1 :: blocks]
         return _draws(np.stack(kept, 1), walker, blocks) if kept else None
 
+    def keep(x: np.ndarray) -> None:
+        found.append(x)
+        bar.update()
+
     total = (plan.num_warmup + plan.num_samples) * blocks
     with recovering(so_far), progress_bar(plan.progress, "langevin", total) as bar:
-        walker.walk(x[: plan.num_chains], sigma, root, total, lambda x: (found.append(x), bar.update()))
+        walker.walk(x[: plan.num_chains], sigma, root, total, keep)
     return so_far(None)  # type: ignore[return-value]
 
 

@@ -67,9 +67,8 @@ class Chains:
         """Put the chains at `position`, keeping any tuning."""
         backend, self.context = self.backend, context
         free, self.levels = map(backend.array, np.split(position, [self.space.free], -1))
-        self.state = State(
-            free, *self._first(free, self.levels, context), backend.array(np.zeros(free.shape))
-        )
+        log_density, score = self._first(free, self.levels, context)
+        self.state = State(free, log_density, score, backend.array(np.zeros(free.shape)))
         if not all(np.isfinite(backend.numpy(part)).all() for part in self.state):
             raise ScoreMatchingError(
                 "The log density or its gradient is not finite where the chains start. Pass an example or "

@@ -118,7 +118,7 @@ def _own_kernels(chains: Chains, plan: Plan) -> Draws:
 
 def _summarize(records: list[Record], thinning: int, route: str) -> Draws:
     record = {name: values.swapaxes(0, 1) for name, values in concatenate(records).items()}
-    summaries = {
+    summaries: dict[str, Function] = {
         "lp": np.sum,
         "energy": np.sum,
         "step_size": np.mean,

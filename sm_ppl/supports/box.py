@@ -25,9 +25,8 @@ class Box(Continuous):
 
     def contains(self, backend: Backend, x: np.ndarray) -> np.ndarray:
         # A bound and the data on it may have been rounded to single precision apart.
-        return ((x >= self.lower - 2e-7 * abs(self.lower)) & (x <= self.upper + 2e-7 * abs(self.upper))).all(
-            -1
-        )
+        lower, upper = self.lower - 2e-7 * abs(self.lower), self.upper + 2e-7 * abs(self.upper)
+        return np.asarray(((x >= lower) & (x <= upper)).all(-1))
 
     def limits(self, width: int) -> np.ndarray:
         return np.outer([self.lower, self.upper], np.ones(width))

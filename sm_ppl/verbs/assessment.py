@@ -45,7 +45,8 @@ class Assessment(Verb):
         density = self._require_score_model(score_model).conditional
         with self._host.isolated():
             value, stderr, method = log_normalizer(density, generator(seed), 0.002)
-        return LogNormalizer(*(each.reshape(density.batch_shape)[()] for each in (value, stderr)), method)
+        value, stderr = (each.reshape(density.batch_shape)[()] for each in (value, stderr))
+        return LogNormalizer(value, stderr, method)
 
     def add_log_likelihood(
         self,
