@@ -57,7 +57,7 @@ class Solver:
             step = self.length / self.metric
             new = matrix - step * gradient
             norms = _expand(strengths(new, block), block)
-            new *= np.where(self.edges, np.maximum(1 - penalty * step / np.maximum(norms, 1e-300), 0), 1)
+            new *= np.where(self.edges, np.maximum(norms - penalty * step, 0) / (norms + 1e-300), 1)
             move = new - matrix
             squares = self.metric * move * move
             if squares.max() <= (tolerance * size * self.length) ** 2:
