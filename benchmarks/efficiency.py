@@ -22,8 +22,6 @@ for name, law in LAWS.items():
     if options.only in name:
         rng = np.random.default_rng(0)
         data = [law.draw(rng, 500) for _ in range(options.repeats)]
-        errors = (
-            np.array([sm.fit(law.model, x, progress=False).params["t"].numpy() for x in data]) - law.truth
-        )
+        errors = np.array([sm.fit(law.model, x, progress=False).params["t"].numpy() for x in data]) - law.truth
         ratios = np.linalg.norm(errors, axis=0) / np.linalg.norm([*map(law.efficient_error, data)], axis=0)
         print(f"| {name} | {ratios.mean():.2f} | {ratios.max():.2f} |", flush=True)

@@ -36,9 +36,7 @@ def truncated(rows, size, seed):
 def sklearn_path(x, ratio):
     correlation = np.corrcoef(x.T)
     largest = np.abs(correlation - np.eye(len(correlation))).max()
-    return np.array(
-        [graphical_lasso(correlation, alpha)[1] for alpha in largest * np.geomspace(1, ratio, 50)]
-    )
+    return np.array([graphical_lasso(correlation, alpha)[1] for alpha in largest * np.geomspace(1, ratio, 50)])
 
 
 def timed(function):
@@ -66,9 +64,8 @@ for seed in range(3):
     theirs, peer = timed(lambda x=x, graph=graph: sklearn_path(x, graph.penalties[-1] / graph.penalties[0]))
     results.append([peer, alone, whole, area(graph.interactions, k), area(theirs, k)])
 peer, alone, whole, ours, theirs = np.mean(results, 0)
-print(
-    f"d = 100: graphical lasso {peer:.2f} s; path {alone:.2f} s ({alone / peer:.2f}x); with selection {whole:.2f} s ({whole / peer:.2f}x)"
-)
+print(f"d = 100: graphical lasso {peer:.2f} s; our path {alone:.2f} s ({alone / peer:.2f}x)")
+print(f"with selection {whole:.2f} s ({whole / peer:.2f}x)")
 print(f"area under the ROC curve: ours {ours:.3f}, graphical lasso {theirs:.3f}")
 x, k = truncated(1000, 500, 0)
 graph, seconds = timed(lambda: sm.fit_graph(x, family="truncated_gaussian", progress=False))

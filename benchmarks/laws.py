@@ -63,9 +63,7 @@ def on_points(statistics, truth, support, points):
 
 
 def gamma(shape):
-    return Law(
-        lambda y: [y.log(), -y], [shape - 1, 1], constraints.positive, lambda rng, n: rng.gamma(shape, size=n)
-    )
+    return Law(lambda y: [y.log(), -y], [shape - 1, 1], constraints.positive, lambda rng, n: rng.gamma(shape, size=n))
 
 
 def ising(nodes):

@@ -36,9 +36,7 @@ def exact_posterior(log_normalizer, total, start, rng):
         return t @ total - ROWS * log_normalizer(t) - np.square(t).sum(-1) / (2 * PRIOR**2)
 
     mean, steps = optimize.minimize(lambda t: -log_density(t), start).x, 1e-3 * np.eye(len(start))
-    corners = [
-        a * b * log_density(mean + a * step + b * steps) for step in steps for a in (1, -1) for b in (1, -1)
-    ]
+    corners = [a * b * log_density(mean + a * step + b * steps) for step in steps for a in (1, -1) for b in (1, -1)]
     covariance = np.linalg.inv(-np.reshape(corners, (len(mean), 4, -1)).sum(1) / 4e-6)
     proposal = stats.multivariate_t(mean, (covariance + covariance.T) / 2, 50)
     t = proposal.rvs(30_000, random_state=rng)
@@ -104,20 +102,14 @@ for name, law in laws.items():
         )
         if data:
             errors = (
-                np.array(
-                    [
-                        sm.fit(law.model, each, refine=True, progress=False).params["t"].numpy()
-                        for each in data
-                    ]
-                )
+                np.array([sm.fit(law.model, each, refine=True, progress=False).params["t"].numpy() for each in data])
                 - law.truth
             )
-            ratios = np.linalg.norm(errors, axis=0) / np.linalg.norm(
-                [*map(law.efficient_error, data)], axis=0
-            )
+            ratios = np.linalg.norm(errors, axis=0) / np.linalg.norm([*map(law.efficient_error, data)], axis=0)
             bound = f"{ratios.mean():.2f}"
         error, ratio = np.abs(t.mean((0, 1)) - mean) / sd, np.abs(t.std((0, 1)) / sd - 1).max()
         print(
-            f"| {name} | {route} | {error.mean():.2f} | {ratio:.0%} off | {ess(t) / seconds:.0f} | {peer:.0f} | {bound} |",
+            f"| {name} | {route} | {error.mean():.2f} | {ratio:.0%} off | "
+            f"{ess(t) / seconds:.0f} | {peer:.0f} | {bound} |",
             flush=True,
         )

@@ -83,9 +83,7 @@ def model(x, covariates):
     t = host.sample("t", dist.Normal(0.0, 5.0).expand([size]).to_event(1))
     if side == "ours":
         with host.plate("rows", len(x)):
-            density = sm.Unnormalized(
-                lambda y: log_density(y, t, covariates), support=support, event_shape=x.shape[1]
-            )
+            density = sm.Unnormalized(lambda y: log_density(y, t, covariates), support=support, event_shape=x.shape[1])
             host.sample("x", density, obs=x)
         return
 

@@ -33,9 +33,7 @@ def watch():
 
 peak, truth = [0], np.r_[np.zeros(10), np.eye(10)[np.triu_indices(10)]]
 threading.Thread(target=watch, daemon=True).start()
-print(
-    "| rows | seconds | peak memory of the process, GB | largest error, in standard errors |\n|---|---|---|---|"
-)
+print("| rows | seconds | peak memory of the process, GB | largest error, in standard errors |\n|---|---|---|---|")
 for rows in map(int, options.rows):
     with TemporaryDirectory() as folder:
         x = np.lib.format.open_memmap(Path(folder, "x.npy"), "w+", np.float32, (rows, 10))

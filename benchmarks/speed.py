@@ -14,9 +14,7 @@ HERE = Path(__file__).parent
 
 
 def posterior(*arguments):
-    done = subprocess.run(
-        [sys.executable, HERE / "posteriors.py", *arguments], capture_output=True, check=True
-    )
+    done = subprocess.run([sys.executable, HERE / "posteriors.py", *arguments], capture_output=True, check=True)
     found = json.loads(done.stdout)
     return found | {"rate": found["ess"] / found["seconds"]}
 
@@ -33,9 +31,7 @@ def posterior_rows():
     ]:
         ours, theirs = (posterior(name, host.lower(), side) for side in ("ours", "theirs"))
         # The hand-written factor is not calibrated, so only the centres can agree.
-        assert np.all(
-            np.abs(np.subtract(ours["mean"], theirs["mean"])) < np.maximum(ours["sd"], theirs["sd"])
-        )
+        assert np.all(np.abs(np.subtract(ours["mean"], theirs["mean"])) < np.maximum(ours["sd"], theirs["sd"]))
         rates[host] = ours["rate"]
         yield f"{title}, {host}", "hand-written factor", ours["rate"], theirs["rate"], "ESS/s", target
     yield (
@@ -59,12 +55,8 @@ for section in options.only:
     for work, peer, ours, theirs, unit, target in SECTIONS[section]():
         ratio = ours / theirs if unit == "ESS/s" else theirs / ours
         verdict = f"{target}x{'' if ratio >= target else ', missed'}" if target else ""
-        lines.append(
-            f"| {work} | {peer} | {ours:.3g} {unit} | {theirs:.3g} {unit} | {ratio:.3g}x | {verdict} |"
-        )
+        lines.append(f"| {work} | {peer} | {ours:.3g} {unit} | {theirs:.3g} {unit} | {ratio:.3g}x | {verdict} |")
         print(lines[-1], flush=True)
 if options.write:
     page = HERE.parent / "docs" / "benchmarks.md"
-    page.write_text(
-        re.sub(r"\| work \| peer .*?\n\n", "\n".join(lines) + "\n\n", page.read_text(), flags=re.S)
-    )
+    page.write_text(re.sub(r"\| work \| peer .*?\n\n", "\n".join(lines) + "\n\n", page.read_text(), flags=re.S))

@@ -43,30 +43,27 @@ class Energy(BaseModel):
     def __init__(self, width):
         super().__init__()
         sizes = [torch.nn.Linear(width, 128), torch.nn.Linear(128, 128), torch.nn.Linear(128, 1)]
-        self.layers = torch.nn.Sequential(
-            sizes[0], torch.nn.Softplus(), sizes[1], torch.nn.Softplus(), sizes[2]
-        )
+        self.layers = torch.nn.Sequential(sizes[0], torch.nn.Softplus(), sizes[1], torch.nn.Softplus(), sizes[2])
 
     def forward(self, x):
         return self.layers(x).squeeze(-1)
 
 
 def ours(framework, energy, x, objective):
-    """The back end, the weights, the mean loss and its noise's shape, for the network with `energy`'s weights."""
+    """The back end, the optimizer and the shape of its noise, for the network with `energy`'s weights."""
     sm = DOORS[framework]
     if framework == "torch":
         network = sm.from_energy(energy.layers, example=x[0])
     else:
         layers = nn.Sequential([nn.Dense(128), nn.softplus, nn.Dense(128), nn.softplus, nn.Dense(1)])
-        named = {
-            f"layers_{name}".replace("weight", "kernel"): w for name, w in energy.layers.state_dict().items()
-        }
+        named = {f"layers_{name}".replace("weight", "kernel"): w for name, w in energy.layers.state_dict().items()}
         network = sm.from_energy(layers, example=x[0]).changed(
             {k: jax.numpy.asarray(w.numpy().T) for k, w in named.items()}
         )
     problem = network_problem(network, x.astype(float), objective)
     loss = lambda weights, arrays, noise: problem.losses(weights, arrays, noise).mean() * x.shape[1]  # noqa: E731
-    return network.host.backend, problem.weights, loss, problem.noise_shape(BATCH)
+    backend = network.host.backend
+    return backend, backend.descent(loss, problem.weights, None, problem.pieces(BATCH)), problem.noise_shape(BATCH)
 
 
 def peers(name, energy):
@@ -88,19 +85,9 @@ def exact_rows():
         theirs, batch = peers("exact", energy), torch.tensor(x)
         times = {name: seconds(lambda f=f, batch=batch: f(batch).backward()) for name, f in theirs.items()}
         for framework in DOORS:
-            backend, weights, loss, shape = ours(framework, energy, x, sm_ppl.pyro.Exact(None))
-            both = (
-                torch.func.grad_and_value(loss)
-                if framework == "torch"
-                else lambda *a, loss=loss: jax.value_and_grad(loss)(*a)[::-1]
-            )
-            both, args = (
-                backend.compile(both),
-                (weights, {"x": backend.array(x)}, backend.array(np.zeros(shape))),
-            )
-            np.testing.assert_allclose(
-                float(both(*args)[1]), theirs["ebmkit"](batch).item(), rtol=1e-3, atol=1e-6
-            )
+            backend, descent, shape = ours(framework, energy, x, sm_ppl.pyro.Exact(None))
+            both, args = descent.both, (descent.weights, {"x": backend.array(x)}, backend.array(np.zeros(shape)))
+            np.testing.assert_allclose(float(both(*args)[0]), theirs["ebmkit"](batch).item(), rtol=1e-3, atol=1e-6)
             ours_ = seconds(
                 lambda both=both, args=args: jax.block_until_ready(both(*args)),
                 45 if framework == "torch" else 1,
@@ -126,8 +113,7 @@ def training_rows():
         theirs, batch, found = peers(name, energy), torch.tensor(x), {}
         expected = [theirs["ebmkit"](batch).item() for _ in range(200)]
         for framework in DOORS:
-            backend, weights, loss, shape = ours(framework, energy, x, objective)
-            descent = backend.descent(loss, weights, None)
+            _, descent, shape = ours(framework, energy, x, objective)
 
             def run(rate=1e-3, descent=descent, shape=shape, x=x, rng=rng):
                 batches = {"x": np.tile(x, (100, 1, 1))}, rng.standard_normal((100, *shape), np.float32)
@@ -169,9 +155,7 @@ def mala_rows():
         for framework, sm in DOORS.items():
             backend = sm.Unnormalized.backend
             with backend.float64():
-                chains = Chains(
-                    Space(backend, Real(), 10), lambda x, *_: log_density(x), np.random.default_rng(0)
-                )
+                chains = Chains(Space(backend, Real(), 10), lambda x, *_: log_density(x), np.random.default_rng(0))
                 chains.place(start[:, None])
                 chains.warm_up(500, lambda _: None)
 
@@ -189,15 +173,11 @@ def mala_rows():
                 states = jax.vmap(kernel.step)(jax.random.split(key, count), states)[0]
                 return states, states.position
 
-            loop = jax.jit(
-                lambda x, keys, one=one, kernel=kernel: jax.lax.scan(one, jax.vmap(kernel.init)(x), keys)[1]
-            )
+            loop = jax.jit(lambda x, keys, one=one, kernel=kernel: jax.lax.scan(one, jax.vmap(kernel.init)(x), keys)[1])
             keys = jax.random.split(jax.random.key(0), steps)
             check(loop(start, keys))
             peer = (
-                1e6
-                * seconds(lambda loop=loop, start=start, keys=keys: loop(start, keys).block_until_ready())
-                / steps
+                1e6 * seconds(lambda loop=loop, start=start, keys=keys: loop(start, keys).block_until_ready()) / steps
             )
         yield f"MALA step, {count} chains, JAX", "BlackJAX", found["JAX"], peer, "µs", 1
 

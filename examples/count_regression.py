@@ -36,16 +36,12 @@ def model(design, articles):
 idata = sm.sample_posterior(model, design, students["art"], seed=0)
 print(az.summary(idata))
 
-predicted = sm.sample_predictive(
-    model, idata.isel(draw=slice(None, None, 40)), design, students["art"], seed=0
-)
+predicted = sm.sample_predictive(model, idata.isel(draw=slice(None, None, 40)), design, students["art"], seed=0)
 drawn, counts = predicted["posterior_predictive"]["articles"].to_numpy(), np.arange(11)
 low, middle, high = np.quantile((drawn[..., None] == counts).sum(2), [0.05, 0.5, 0.95], axis=(0, 1))
 _, axes = plt.subplots(figsize=(6, 3.2))
 axes.bar(counts, np.bincount(students["art"])[:11], color="0.8", label="observed")
-axes.errorbar(
-    counts, middle, [middle - low, high - middle], fmt="o", label="predictive median and 90% interval"
-)
+axes.errorbar(counts, middle, [middle - low, high - middle], fmt="o", label="predictive median and 90% interval")
 axes.set(xlabel="articles in the last three years of the PhD", ylabel="students", xticks=counts)
 axes.legend(frameon=False)
 save("count_regression")

@@ -19,9 +19,7 @@ def save_plots(idata, predicted, name):
     axes.hist(idata["observed_data"]["waiting"], edges, color="0.8", label="observed")
     axes.fill_between(centres, low, high, alpha=0.3, label="90% predictive band")
     axes.plot(centres, middle, label="predictive median")
-    axes.set(
-        xlabel="minutes between eruptions", ylabel="eruptions", title="Old Faithful under a quartic density"
-    )
+    axes.set(xlabel="minutes between eruptions", ylabel="eruptions", title="Old Faithful under a quartic density")
     axes.set_ylim(top=1.25 * high.max())
     axes.legend(frameon=False, loc="upper center", ncols=3)
     save(f"{name}_predictive")

@@ -21,9 +21,7 @@ EDGE = 3.95
 def model(magnitudes):
     loc = pyro.param("loc", torch.tensor([4.5]))
     scale = pyro.param("scale", torch.tensor(1.0), constraint=constraints.positive)
-    density = sm.TruncatedMultivariateNormal(
-        loc, scale.reshape(1, 1) ** -2, support=constraints.greater_than(EDGE)
-    )
+    density = sm.TruncatedMultivariateNormal(loc, scale.reshape(1, 1) ** -2, support=constraints.greater_than(EDGE))
     with pyro.plate("quakes", len(magnitudes)):
         pyro.sample("magnitude", density, obs=magnitudes)
 

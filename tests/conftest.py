@@ -5,6 +5,7 @@ from importlib.util import find_spec
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("MPLBACKEND", "Agg")
 
+import arviz  # noqa: F401  Its first import of a day writes a file, which workers would race for.
 import numpy as np
 import pytest
 from helpers import Library

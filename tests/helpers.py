@@ -66,9 +66,7 @@ class Library:
     def svi(self, model, guide, loss, *args, steps=400, rate=0.05):
         """Train with a step size that decays a hundredfold, and return the params."""
         if self.is_pyro:
-            optimizer = self.host.optim.ClippedAdam(
-                {"lr": rate, "lrd": 0.01 ** (1 / steps), "clip_norm": 1e9}
-            )
+            optimizer = self.host.optim.ClippedAdam({"lr": rate, "lrd": 0.01 ** (1 / steps), "clip_norm": 1e9})
             svi = self.infer.SVI(model, guide, optimizer, loss)
             for _ in range(steps):
                 svi.step(*args)
@@ -88,9 +86,7 @@ class Library:
             mcmc = self.infer.MCMC(self.infer.NUTS(model), draws, warmup_steps=100, disable_progbar=True)
             mcmc.run(*args)
         else:
-            mcmc = self.infer.MCMC(
-                self.infer.NUTS(model), num_samples=draws, num_warmup=200, progress_bar=False
-            )
+            mcmc = self.infer.MCMC(self.infer.NUTS(model), num_samples=draws, num_warmup=200, progress_bar=False)
             mcmc.run(self.key(), *args)
         return {name: numpy(values) for name, values in mcmc.get_samples().items()}
 

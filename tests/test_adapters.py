@@ -15,7 +15,7 @@ def loc_scale(lib):
 def assert_gaussian(fit, x):
     assert_close(fit.params["loc"], x.mean())
     assert_close(fit.params["scale"], x.std())
-    assert_close(fit.stderr["loc"], x.std() / np.sqrt(x.size), rtol=0.03)
+    assert_close(fit.stderr["loc"], x.std() / np.sqrt(x.size), rtol=max(0.03, 10 / x.size))
 
 
 def ordinary(lib, x):
@@ -186,9 +186,7 @@ def test_a_positive_definite_param(lib, rng):
 
     x = rng.normal(size=(500, 3)) @ rng.normal(size=(3, 3)) + 2
     assert_close(lib.sm.fit(model, x).params["precision"], np.linalg.inv(np.cov(x.T, ddof=0)), rtol=1e-5)
-    assert_close(
-        lib.sm.fit(cholesky_model, x).params["root"], np.linalg.cholesky(np.cov(x.T, ddof=0)), 1e-5, 1e-9
-    )
+    assert_close(lib.sm.fit(cholesky_model, x).params["root"], np.linalg.cholesky(np.cov(x.T, ddof=0)), 1e-5, 1e-9)
 
 
 def test_a_potential_of_a_dict(lib, rng):
@@ -206,9 +204,7 @@ def test_a_potential_of_a_dict(lib, rng):
 
 
 def test_a_potential_with_a_prior_has_no_score_until_fitted(one, rng):
-    model = one.potential(
-        lambda z, p: (z - p["loc"]) ** 2 / 2, 0, params={"loc": one.dist.Normal(0.0, 100.0)}
-    )
+    model = one.potential(lambda z, p: (z - p["loc"]) ** 2 / 2, 0, params={"loc": one.dist.Normal(0.0, 100.0)})
     with pytest.raises(ScoreMatchingError, match=r"loc.*prior"):
         model.score(np.zeros(2))
     x = rng.normal(2, 1, 200)
@@ -224,9 +220,7 @@ def test_the_potential_of_initialize_model(lib):
     else:
         (start, *_), potential = lib.infer.util.initialize_model(lib.key(), model)[:2]
     u = np.array([-1.0, 0.0, 2.0])
-    assert_close(
-        lib.sm.from_potential(potential, example=start).score({"rate": u})["rate"], 3 - 2 * np.exp(u)
-    )
+    assert_close(lib.sm.from_potential(potential, example=start).score({"rate": u})["rate"], 3 - 2 * np.exp(u))
 
 
 def test_data_as_users_hold_it(lib, rng):

@@ -30,9 +30,7 @@ def exact_hierarchy(group, x):
     spreads = np.linspace(0.01, 6, 600)
     priors = 4 + spreads[:, None, None] ** 2 * np.eye(len(sizes))
     inverse = np.linalg.inv(priors + noise)
-    weights = special.softmax(
-        np.linalg.slogdet(inverse)[1] / 2 - averages @ inverse @ averages / 2 - spreads**2 / 8
-    )
+    weights = special.softmax(np.linalg.slogdet(inverse)[1] / 2 - averages @ inverse @ averages / 2 - spreads**2 / 8)
     means, variances = priors @ inverse @ averages, np.einsum("gii->gi", priors - priors @ inverse @ priors)
     mean = weights @ means
     return mean, np.sqrt(weights @ (variances + (means - mean) ** 2))
@@ -50,9 +48,7 @@ def test_hierarchies(one, rng, sizes, centred, objective, calibration, slack):
     group = np.repeat(np.arange(len(sizes)), sizes)
     x = rng.normal(rng.normal(size=len(sizes))[group], 0.5)
     objective = objective and one.sm.Exact()
-    idata = one.sm.sample_posterior(
-        hierarchy(one, group, centred), x, objective=objective, num_samples=500, seed=0
-    )
+    idata = one.sm.sample_posterior(hierarchy(one, group, centred), x, objective=objective, num_samples=500, seed=0)
     assert idata["posterior"].attrs["calibration"].endswith(calibration)
     assert_moments(idata["posterior"]["loc"], *exact_hierarchy(group, x), slack)
 

@@ -10,9 +10,7 @@ from sm_ppl import ScoreMatchingError, ScoreMatchingWarning
 def with_density(lib, log_density, support=None, **starts):
     def model(x):
         values = {name: lib.param(name, start) for name, start in starts.items()}
-        density = lib.sm.Unnormalized(
-            lambda y: log_density(y, **values), support=support, event_shape=x.shape[1:]
-        )
+        density = lib.sm.Unnormalized(lambda y: log_density(y, **values), support=support, event_shape=x.shape[1:])
         lib.observe(density, x)
 
     return model
@@ -63,16 +61,11 @@ def test_torchs_faulty_operations(rng):
 
     def fit(normalize):
         def log_density(y, t):
-            return (
-                -(y * y).sum(-1) / 2
-                + normalize(torch.stack([t * y[:, 0], y[:, 1] + 4, y[:, 2] - 4], -1))[:, 0]
-            )
+            return -(y * y).sum(-1) / 2 + normalize(torch.stack([t * y[:, 0], y[:, 1] + 4, y[:, 2] - 4], -1))[:, 0]
 
         return lib.sm.fit(with_density(lib, log_density, t=1), x)
 
-    ours = fit(
-        lambda z: (z - z.mean(-1, keepdim=True)) / (z.var(-1, keepdim=True, correction=0) + 1e-5).sqrt()
-    )
+    ours = fit(lambda z: (z - z.mean(-1, keepdim=True)) / (z.var(-1, keepdim=True, correction=0) + 1e-5).sqrt())
     theirs = fit(torch.nn.LayerNorm(3))
     assert_close([theirs.params["t"], theirs.stderr["t"]], [ours.params["t"], ours.stderr["t"]])
     with pytest.raises(ScoreMatchingError, match="finite differences"):
@@ -99,9 +92,7 @@ def test_the_weight_of_separated_modes(one, rng, gap):
 def test_the_posterior_of_that_weight_comes_from_the_likelihood(one, rng):
     def model(x):
         t = one.normal("t", 10)
-        one.observe(
-            one.sm.Unnormalized(lambda y: one.xp.logaddexp(t - (y - 8) ** 2 / 2, -((y + 8) ** 2) / 2)), x
-        )
+        one.observe(one.sm.Unnormalized(lambda y: one.xp.logaddexp(t - (y - 8) ** 2 / 2, -((y + 8) ** 2) / 2)), x)
 
     fit = one.sm.fit(model, rng.normal(np.repeat([8, -8], [320, 80])))
     assert fit.calibration == "likelihood"
@@ -114,9 +105,7 @@ def test_weights_that_discard_most_rows(one, rng):
     with pytest.raises(ScoreMatchingError, match=r"weight zero in \d+% of the rows"):
         one.sm.fit(model, x * (rng.random(500) < 0.3))
     with pytest.warns(ScoreMatchingWarning, match="weight zero"):
-        assert_recovers(
-            one.sm.fit(model, x, objective=one.sm.Exact(lambda y: (y - 1).clip(min=0) ** 2)), 1, 0.3
-        )
+        assert_recovers(one.sm.fit(model, x, objective=one.sm.Exact(lambda y: (y - 1).clip(min=0) ** 2)), 1, 0.3)
 
 
 def test_a_loss_that_is_unbounded_below(one, rng):

@@ -12,9 +12,7 @@ from helpers import Library
 pytestmark = pytest.mark.filterwarnings("ignore:The chains may not have converged")
 
 ROOT = Path(__file__).parents[1]
-PAGES = [
-    page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()
-]
+PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
 EXAMPLES = [path for path in sorted(ROOT.glob("examples/*.py")) if "import sm_ppl" in path.read_text()]
 SHORTER = {"digits": ["--steps", "300"]}
 

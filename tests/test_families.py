@@ -123,13 +123,9 @@ def test_extreme_concentrations(one, rng, size, concentration):
     mean = np.eye(size)[0]
     x = stats.vonmises_fisher(mean, concentration).rvs(2000, random_state=rng)
     assert_recovers(one.sm.fit(model, x), concentration * mean, max(0.05, concentration / 30))
-    values = one.sm.sample(one.sm.from_model(model, x, params={"t": concentration * mean}), seed=0)[
-        "posterior"
-    ]["x"]
+    values = one.sm.sample(one.sm.from_model(model, x, params={"t": concentration * mean}), seed=0)["posterior"]["x"]
     assert_close(np.linalg.norm(values, axis=-1), 1)
-    assert_mean(
-        values[..., 0], special.ive(size / 2, concentration) / special.ive(size / 2 - 1, concentration)
-    )
+    assert_mean(values[..., 0], special.ive(size / 2, concentration) / special.ive(size / 2 - 1, concentration))
 
 
 def test_both_ends_of_a_concentrated_axis_are_drawn(one):

@@ -11,9 +11,7 @@ def test_units_do_not_matter(one, rng, loc, scale):
     fit = one.sm.fit(one.with_params, loc + scale * z)
     assert_close((fit.params["loc"] - loc) / scale, z.mean(), atol=1e-6)
     assert_close(fit.params["scale"] / scale, z.std())
-    assert_close(
-        fit.stderr["scale"] / scale, ((z - z.mean()) ** 2).std() / 2 / z.std() / np.sqrt(300), rtol=0.04
-    )
+    assert_close(fit.stderr["scale"] / scale, ((z - z.mean()) ** 2).std() / 2 / z.std() / np.sqrt(300), rtol=0.04)
 
 
 @pytest.mark.parametrize("loc, scale", [(0, 1), (0, 1000), (500, 2), (0.01, 0.001)])
@@ -33,10 +31,7 @@ def test_a_reduced_family_equals_the_model_row_by_row(lib, rng):
 
     x = rng.normal(size=(300, 2)).clip(-2, 2)
     for objective in (lib.sm.Exact(), lib.sm.Denoising(0.3)):
-        fits = [
-            lib.sm.fit(lib.linear(statistics, [0] * 5, declared=d), x, objective=objective)
-            for d in (True, False)
-        ]
+        fits = [lib.sm.fit(lib.linear(statistics, [0] * 5, declared=d), x, objective=objective) for d in (True, False)]
         assert_close(fits[0].params["t"], fits[1].params["t"])
         assert_close(fits[0].stderr["t"], fits[1].stderr["t"])
 

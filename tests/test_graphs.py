@@ -80,9 +80,7 @@ def test_more_columns_than_rows(one, rng):
 def test_names_units_cross_validation_and_outputs(lib, rng):
     x, units = chain_data("gaussian", rng, 600, 4), np.array([1e-3, 1, 1e3, 5])
     plain = lib.sm.fit_graph(x, family="gaussian", select="cv")
-    graph = lib.sm.fit_graph(
-        pd.DataFrame(x * units, columns=["$a$", "007", "_c", "d"]), family="gaussian", select="cv"
-    )
+    graph = lib.sm.fit_graph(pd.DataFrame(x * units, columns=["$a$", "007", "_c", "d"]), family="gaussian", select="cv")
     assert {(0, 1), (1, 2), (2, 3)} <= set(graph.edges) == set(plain.edges)
     assert_close(graph.interactions * np.outer(units, units), plain.interactions, atol=1e-4)
     assert graph.to_networkx()["$a$"]["007"]["strength"] == pytest.approx(0.4, abs=0.12)

@@ -47,8 +47,6 @@ def test_a_rotation_of_the_sphere(one, rng, rows):
 
 
 def test_whole_turns(one, rng):
-    model = one.linear(
-        lambda y: [one.xp.cos(y), one.xp.sin(y), one.xp.cos(2 * y)], [0, 0, 0], one.sm.circular
-    )
+    model = one.linear(lambda y: [one.xp.cos(y), one.xp.sin(y), one.xp.cos(2 * y)], [0, 0, 0], one.sm.circular)
     x = rng.vonmises(3, 1, 200)
     assert_close(answer(one, model, x + 2 * np.pi * rng.integers(-5, 6, 200)), answer(one, model, x))

@@ -19,10 +19,7 @@ def two_modes(lib, z, log_odds):
 
 def log_sphere_area(kappa, size):
     return (
-        size / 2 * np.log(2 * np.pi)
-        + np.log(special.ive(size / 2 - 1, kappa))
-        + kappa
-        - (size / 2 - 1) * np.log(kappa)
+        size / 2 * np.log(2 * np.pi) + np.log(special.ive(size / 2 - 1, kappa)) + kappa - (size / 2 - 1) * np.log(kappa)
     )
 
 
@@ -54,9 +51,7 @@ def test_predictive_draws_have_each_posterior_draws_mode_weights(one, rng):
     idata = one.sm.sample_posterior(model, x, method="mala", num_samples=10, num_chains=2, seed=0)
     idata["posterior"]["t"][:] = np.array([[-1.5], [1.5]])
     predicted = one.sm.sample_predictive(model, idata, x, seed=0)["posterior_predictive"]["x"]
-    assert_close(
-        (predicted > 0).mean(("draw", "rows")).to_numpy().ravel(), special.expit([-1.5, 1.5]), atol=0.05
-    )
+    assert_close((predicted > 0).mean(("draw", "rows")).to_numpy().ravel(), special.expit([-1.5, 1.5]), atol=0.05)
 
 
 def normalizers(lib):
@@ -171,9 +166,7 @@ def test_loo_needs_a_refined_posterior_and_then_counts_its_parameters(one, rng):
         one.sm.add_log_likelihood(model, one.sm.sample_posterior(model, x, method="mala", num_samples=10), x)
     idata = one.sm.add_log_likelihood(model, one.sm.sample_posterior(model, x, refine=True, seed=0), x)
     t = draws(idata, "t")
-    truth = t @ np.stack(statistics(x)) - special.logsumexp(
-        t @ np.stack(statistics(states)), 1, keepdims=True
-    )
+    truth = t @ np.stack(statistics(x)) - special.logsumexp(t @ np.stack(statistics(states)), 1, keepdims=True)
     assert_close(draws(idata, "x", "log_likelihood"), truth)
     loo = az.loo(idata)
     assert (loo.p_loo if hasattr(loo, "p_loo") else loo.p) == pytest.approx(3, abs=0.5)
@@ -184,9 +177,7 @@ def test_refining_is_refused_where_each_row_has_a_large_normalizer(one, rng):
         one.observe(one.sm.VonMisesFisher(dose[:, None] * one.param("t", np.zeros(5))), x)
 
     with pytest.raises(ScoreMatchingError, match="density for each row"):
-        one.sm.fit(
-            model, rng.normal(size=200), stats.uniform_direction(5).rvs(200, random_state=rng), refine=True
-        )
+        one.sm.fit(model, rng.normal(size=200), stats.uniform_direction(5).rvs(200, random_state=rng), refine=True)
 
 
 def test_compare_gives_the_held_out_loss_and_its_error(one, rng):

@@ -31,9 +31,7 @@ def mlp(kind, outputs=1, activation="tanh"):
     if sys.version_info >= (3, 12):
         pytest.skip("flax.nnx does not import beside the JAX that this Python gets")
     nnx = import_module("flax.nnx")
-    return lib, nnx.Sequential(
-        nnx.Linear(2, 32, rngs=nnx.Rngs(0)), function, nnx.Linear(32, outputs, rngs=nnx.Rngs(1))
-    )
+    return lib, nnx.Sequential(nnx.Linear(2, 32, rngs=nnx.Rngs(0)), function, nnx.Linear(32, outputs, rngs=nnx.Rngs(1)))
 
 
 def assert_learned(score_model, x, mean=MEAN, sd=SD):
@@ -94,9 +92,7 @@ def test_a_pyro_module(rng):
 
     class Model(lib.host.nn.PyroModule):
         def forward(self, x):
-            lib.observe(
-                lib.sm.Unnormalized(lambda y: -self.net(y)[..., 0] - (y * y).sum(-1) / 2, event_shape=2), x
-            )
+            lib.observe(lib.sm.Unnormalized(lambda y: -self.net(y)[..., 0] - (y * y).sum(-1) / 2, event_shape=2), x)
 
     model = Model()
     lib.host.nn.module.to_pyro_module_(network.eval())
@@ -123,9 +119,7 @@ def test_kinks_are_pointed_to_denoising(kind, rng):
         lib.sm.fit(model, x)
     with pytest.raises(ScoreMatchingError, match="noise_conditional"):
         lib.sm.fit(model, x, objective=lib.sm.Denoising([1, 0.1]))
-    assert (
-        "smoothed" in lib.sm.fit(model, x, objective=lib.sm.Denoising(0.3), num_steps=5).summary().to_string()
-    )
+    assert "smoothed" in lib.sm.fit(model, x, objective=lib.sm.Denoising(0.3), num_steps=5).summary().to_string()
 
 
 def test_annealing_gets_the_weights_of_distant_modes_of_images(lib, rng):
@@ -184,9 +178,7 @@ def test_the_forward_laplacian_is_the_laplacian(lib, rng):
 
     with backend.float64():
         matrix, steps = lib.array(numpy(matrix)), 1e-4 * np.diag(roots)
-        ahead, here, behind = (
-            np.stack([numpy(function(lib.array(x + s * h))) for h in steps], 1) for s in (1, 0, -1)
-        )
+        ahead, here, behind = (np.stack([numpy(function(lib.array(x + s * h))) for h in steps], 1) for s in (1, 0, -1))
         gradient, laplacian = backend.laplacian(function, lib.array(x), lib.array(roots))
     assert_close(gradient, (ahead - behind) / 2e-4, atol=1e-5)
     assert_close(laplacian, (ahead + behind - 2 * here).sum(1) / 1e-8, atol=1e-4)

@@ -5,9 +5,7 @@ from helpers import assert_close, assert_recovers
 
 def quartic(lib):
     """log q = -t0 a^4 / 4 - t1 b^2 / 2 + t2 a b."""
-    return lib.linear(
-        lambda y: [-(y[..., 0] ** 4) / 4, -(y[..., 1] ** 2) / 2, y[..., 0] * y[..., 1]], [1, 2, 0.5]
-    )
+    return lib.linear(lambda y: [-(y[..., 0] ** 4) / 4, -(y[..., 1] ** 2) / 2, y[..., 0] * y[..., 1]], [1, 2, 0.5])
 
 
 def by_hand(x):
@@ -26,9 +24,7 @@ def test_exact_and_explicit_values(lib, rng):
         lib.sm.Explicit(lambda y: -y): (score + x) ** 2 / 2,
     }
     for objective, terms in expected.items():
-        assert_close(
-            lib.first_loss(quartic(lib), lib.sm.ScoreMatchingLoss(objective), lib.array(x)), terms.sum(), 1e-4
-        )
+        assert_close(lib.first_loss(quartic(lib), lib.sm.ScoreMatchingLoss(objective), lib.array(x)), terms.sum(), 1e-4)
 
 
 @pytest.mark.parametrize("noise", ["rademacher", "gaussian"])
@@ -37,9 +33,7 @@ def test_sliced_is_unbiased(lib, rng, noise):
     score, slope = by_hand(x)
     loss = lib.sm.ScoreMatchingLoss(lib.sm.Sliced(4000, weight=None, noise=noise))
     error = np.sqrt((2 * (slope**2).sum() * (noise == "gaussian") + 20) / 4000)
-    assert_close(
-        lib.first_loss(quartic(lib), loss, lib.array(x)), (slope + score**2 / 2).sum(), atol=4.5 * error
-    )
+    assert_close(lib.first_loss(quartic(lib), loss, lib.array(x)), (slope + score**2 / 2).sum(), atol=4.5 * error)
 
 
 @pytest.mark.parametrize("sigma", [1e-4, 1.0])
@@ -49,9 +43,7 @@ def test_denoising_fits_the_smoothed_density_at_any_sigma(one, rng, sigma):
 
 
 def test_a_sliced_fit_does_not_depend_on_units(one, rng):
-    model = one.linear(
-        lambda y: [-(y[..., 0] ** 2) / 2, -(y[..., 1] ** 2) / 2, -y[..., 0] * y[..., 1]], [1, 1, 0]
-    )
+    model = one.linear(lambda y: [-(y[..., 0] ** 2) / 2, -(y[..., 1] ** 2) / 2, -y[..., 0] * y[..., 1]], [1, 1, 0])
     x = rng.multivariate_normal([0, 0], np.linalg.inv([[2, 1], [1, 2]]), 4000)
     plain, scaled = (one.sm.fit(model, x * unit, objective=one.sm.Sliced()) for unit in ([1, 1], [1e-3, 1e4]))
     assert_recovers(plain, [2, 2, 1], 0.1)

@@ -38,9 +38,7 @@ def test_a_family_is_gaussian_in_its_natural_parameters_and_reduced_once(lib, rn
         calls.clear()
         model = lib.linear(statistics, [0, 1], prior=100, declared=True)
         engine = "eager" if lib.is_pyro and size == 20 else "auto"
-        idata = lib.sm.sample_posterior(
-            model, x, num_samples=size, num_warmup=size // 5, seed=0, engine=engine
-        )
+        idata = lib.sm.sample_posterior(model, x, num_samples=size, num_warmup=size // 5, seed=0, engine=engine)
         counts.append(len(calls))
     assert counts[0] == counts[1] < 20
     assert_moments(idata["posterior"]["t"], numpy(fit.params["t"]), numpy(fit.stderr["t"]))
@@ -48,13 +46,9 @@ def test_a_family_is_gaussian_in_its_natural_parameters_and_reduced_once(lib, rn
 
 def test_a_number_multiplies_the_loss(one, rng):
     x, model = rng.normal(size=100), one.linear(lambda y: [y, -y * y / 2], [0, 1], prior=100)
-    idata = one.sm.sample_posterior(
-        model, x, calibration=0.25, objective=one.sm.Exact(None), method="mala", seed=0
-    )
+    idata = one.sm.sample_posterior(model, x, calibration=0.25, objective=one.sm.Exact(None), method="mala", seed=0)
     curvature = 0.25 * np.array([[100, -x.sum()], [-x.sum(), x @ x]])
-    assert_moments(
-        idata["posterior"]["t"], np.array([x.mean(), 1]) / x.var(), np.diag(np.linalg.inv(curvature)) ** 0.5
-    )
+    assert_moments(idata["posterior"]["t"], np.array([x.mean(), 1]) / x.var(), np.diag(np.linalg.inv(curvature)) ** 0.5)
 
 
 def test_a_vague_prior_does_not_leak_to_flat_densities(one, rng):
@@ -75,17 +69,15 @@ def test_param_sites_must_be_given_values(one, rng):
     with pytest.raises(ScoreMatchingError, match=r"'scale'.*params="):
         one.sm.sample_posterior(model, x)
     idata = one.sm.sample_posterior(model, x, params={"scale": 3.0}, method="mala", num_samples=50, seed=0)
-    assert draws(
-        one.sm.sample_predictive(model, idata, x, seed=0), "x", "posterior_predictive"
-    ).std() == pytest.approx(3, 0.02)
+    assert draws(one.sm.sample_predictive(model, idata, x, seed=0), "x", "posterior_predictive").std() == pytest.approx(
+        3, 0.02
+    )
 
 
 def test_score_matched_under_the_hosts_nuts(lib, rng):
     x = lib.array(rng.normal(0.1, 0.1, 500))
     matched = lib.sm.score_matched(lib.with_priors, x)
-    assert_moments(
-        lib.nuts(matched, x, draws=400)["loc"][None], float(x.mean()), float(x.std()) / np.sqrt(500), 0.03
-    )
+    assert_moments(lib.nuts(matched, x, draws=400)["loc"][None], float(x.mean()), float(x.std()) / np.sqrt(500), 0.03)
     with pytest.raises(ScoreMatchingError, match="score_matched again"):
         lib.nuts(matched, x + 1)
     with pytest.raises(ValueError, match="score_matched"):
@@ -98,9 +90,7 @@ def picklable(x):
     import sm_ppl.pyro as sm
 
     loc = pyro.sample("loc", pyro.distributions.Normal(0.0, 1.0))
-    pyro.sample(
-        "x", sm.ExponentialFamily(lambda y: y[..., None], loc[None], log_base=lambda y: -y * y / 2), obs=x
-    )
+    pyro.sample("x", sm.ExponentialFamily(lambda y: y[..., None], loc[None], log_base=lambda y: -y * y / 2), obs=x)
 
 
 def test_score_matched_pickles_for_pyros_parallel_chains(rng):
@@ -135,9 +125,7 @@ def test_short_chains_are_reported_and_seeds_repeat(lib, rng):
     with pytest.warns(ScoreMatchingWarning, match="ESS"):
         a, b, c = (
             draws(
-                lib.sm.sample_posterior(
-                    lib.with_priors, x, num_samples=10, num_warmup=10, num_chains=1, seed=s
-                ),
+                lib.sm.sample_posterior(lib.with_priors, x, num_samples=10, num_warmup=10, num_chains=1, seed=s),
                 "loc",
             )
             for s in (1, 1, 2)

@@ -46,9 +46,7 @@ def test_batches_give_least_squares_with_its_sandwich(lib, rng, small_chunks):
     solve = np.linalg.pinv(design)
     assert "3001 rows" in fit.description
     assert_close(fit.params["t"], solve @ y)
-    assert_close(
-        fit.stderr["t"], np.linalg.norm(solve * (y - design @ solve @ y), axis=1) * np.sqrt(3001 / 2998)
-    )
+    assert_close(fit.stderr["t"], np.linalg.norm(solve * (y - design @ solve @ y), axis=1) * np.sqrt(3001 / 2998))
     with pytest.raises(ScoreMatchingError, match="from_model"):
         _ = fit.score_model
 
@@ -110,7 +108,7 @@ def test_each_of_pyros_routes_is_taken_and_right(rng, engine, method):
 
 def test_the_translation_to_jax_matches_torch_on_common_operations(rng):
     torch, _ = pytest.importorskip("torch"), pytest.importorskip("jax")
-    from sm_ppl.backends.torch_loops import hot
+    from sm_ppl.backends.torch_loops import replayed_nuts
 
     dist, index, functional = torch.distributions, torch.tensor([0, 2, 2]), torch.nn.functional
     functions = {
@@ -121,6 +119,10 @@ def test_the_translation_to_jax_matches_torch_on_common_operations(rng):
         "gamma": lambda z: dist.Gamma(z[0].exp(), z[1].exp(), validate_args=False).log_prob(z[2:].exp()),
         "student": lambda z: dist.StudentT(z[0].exp(), z[1], z[2].exp(), validate_args=False).log_prob(z[3]),
         "simplex": lambda z: dist.biject_to(dist.constraints.simplex)(z).log(),
+        "triangular": lambda z: dist.MultivariateNormal(z[:2], scale_tril=z.reshape(2, 2).tril().exp().tril()).log_prob(
+            z[2:]
+        ),
+        "logits": lambda z: z.log_softmax(0) + z.softmax(0) * functional.logsigmoid(z) + torch.diag(z) @ z,
         "interval": lambda z: dist.biject_to(dist.constraints.unit_interval).log_abs_det_jacobian(z, z),
     }
     host = import_module("sm_ppl.pyro.host").HOST
@@ -129,6 +131,6 @@ def test_the_translation_to_jax_matches_torch_on_common_operations(rng):
         failed = [
             name
             for name, f in functions.items()
-            if not hot(backend.value_and_grad(f), rng.normal(size=(2, 4)), "jax")
+            if not replayed_nuts(backend.value_and_grad(f), rng.normal(size=(2, 4)), "jax")
         ]
     assert not failed

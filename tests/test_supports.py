@@ -95,9 +95,7 @@ def test_fit_and_sample(lib, rng, name):
     statistics, truth, support, draw = cases(lib, rng)[name]
     model, x = lib.linear(statistics, np.ones(len(truth)), support), draw(N)
     assert_recovers(lib.sm.fit(model, x), truth, 0.2)
-    values = lib.sm.sample(lib.sm.from_model(model, x, params={"t": truth}), num_samples=500, seed=0)[
-        "posterior"
-    ]["x"]
+    values = lib.sm.sample(lib.sm.from_model(model, x, params={"t": truth}), num_samples=500, seed=0)["posterior"]["x"]
     assert_same_law(values.to_numpy(), draw(200_000))
 
 
@@ -107,9 +105,7 @@ def test_sliced_and_a_weight_of_ones_own(one, rng, name):
     model, x = one.linear(statistics, np.ones(len(truth)), support), draw(N)
     assert_recovers(one.sm.fit(model, x, objective=one.sm.Sliced(2)), truth, 0.25)
     if name != "disc":
-        assert_recovers(
-            one.sm.fit(model, x, objective=one.sm.Exact(lambda y: one.xp.sin(y) ** 2)), truth, 0.4
-        )
+        assert_recovers(one.sm.fit(model, x, objective=one.sm.Exact(lambda y: one.xp.sin(y) ** 2)), truth, 0.4)
 
 
 @pytest.mark.parametrize("name", ["beta", "sphere", "simplex", "levels", "mixed"])
@@ -138,9 +134,7 @@ def test_svi(lib, rng, name):
 def test_other_samplers(one, rng, name, method):
     statistics, truth, support, draw = cases(one, rng)[name]
     model = one.sm.from_model(one.linear(statistics, truth, support), draw(10), params={"t": truth})
-    assert_same_law(
-        one.sm.sample(model, method, num_samples=500, seed=0)["posterior"]["x"].to_numpy(), draw(200_000)
-    )
+    assert_same_law(one.sm.sample(model, method, num_samples=500, seed=0)["posterior"]["x"].to_numpy(), draw(200_000))
 
 
 def test_the_discrete_objectives_by_enumeration(lib, rng):
@@ -149,9 +143,7 @@ def test_the_discrete_objectives_by_enumeration(lib, rng):
 
     t, x = np.array([0.5, -1.0, 0.8]), rng.integers(0, 2, (30, 2)).astype(float)
     flipped = [np.where(np.arange(2) == j, 1 - x, x) for j in range(2)]
-    ratio = np.exp(
-        np.stack([(np.stack(statistics(y), -1) - np.stack(statistics(x), -1)) @ t for y in flipped])
-    )
+    ratio = np.exp(np.stack([(np.stack(statistics(y), -1) - np.stack(statistics(x), -1)) @ t for y in flipped]))
     expected = {
         lib.sm.PseudoLikelihood(): np.log1p(ratio),
         lib.sm.RatioMatching(): (1 + 1 / ratio) ** -2,
@@ -159,17 +151,13 @@ def test_the_discrete_objectives_by_enumeration(lib, rng):
     }
     for objective, terms in expected.items():
         model = lib.linear(statistics, t, lib.constraints.boolean)
-        assert_close(
-            lib.first_loss(model, lib.sm.ScoreMatchingLoss(objective), lib.array(x)), terms.sum(), 1e-5
-        )
+        assert_close(lib.first_loss(model, lib.sm.ScoreMatchingLoss(objective), lib.array(x)), terms.sum(), 1e-5)
 
 
 @pytest.mark.parametrize("objective", ["RatioMatching", "DiscreteFisher"])
 def test_the_other_discrete_objectives_fit_counts(one, rng, objective):
     model = one.linear(lambda y: [y, -one.lgamma(y + 1)], [0, 0.5], one.constraints.nonnegative_integer)
-    assert_recovers(
-        one.sm.fit(model, rng.poisson(2, N), objective=getattr(one.sm, objective)()), [np.log(2), 1], 0.1
-    )
+    assert_recovers(one.sm.fit(model, rng.poisson(2, N), objective=getattr(one.sm, objective)()), [np.log(2), 1], 0.1)
 
 
 def test_unseen_states_with_a_finite_estimate_and_without(one, rng):
@@ -211,9 +199,7 @@ def test_exact_zeros(lib, rng):
 def test_the_hosts_misreported_supports(lib, rng):
     def shifted(x):
         shift = lib.dist.transforms.AffineTransform(3.0, -2.0)
-        lib.observe(
-            lib.dist.TransformedDistribution(lib.dist.Exponential(lib.param("t", 1, "positive")), [shift]), x
-        )
+        lib.observe(lib.dist.TransformedDistribution(lib.dist.Exponential(lib.param("t", 1, "positive")), [shift]), x)
 
     def von_mises(x):
         lib.observe(lib.dist.VonMises(lib.param("loc", 2), lib.param("t", 1, "positive")), x)

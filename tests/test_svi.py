@@ -30,9 +30,7 @@ def test_subsampling_scales_the_loss_and_not_the_score(lib):
     assert_close(lib.first_loss(model, lib.sm.ScoreMatchingLoss(lib.sm.Exact(None)), x), 1000 * (4 / 2 - 1))
 
 
-@pytest.mark.parametrize(
-    "guide, calibration", [("AutoNormal", "auto"), ("AutoMultivariateNormal", "temperature")]
-)
+@pytest.mark.parametrize("guide, calibration", [("AutoNormal", "auto"), ("AutoMultivariateNormal", "temperature")])
 def test_a_guide_on_subsamples_is_calibrated(lib, rng, guide, calibration):
     x = lib.array(rng.normal(0.5, 3, 400))
     model = subsampled(lib, lambda: (lib.normal("loc", 10), 3.0))
@@ -69,9 +67,7 @@ def test_changing_batches_need_full_args(lib, rng):
     for each in (model, lambda x: lib.observe(lib.gaussian(lib.normal("loc", 10), 1.0), x)):
         with pytest.raises(ScoreMatchingError, match="full_args"):
             steps(lib, each, guide, lib.sm.ScoreMatchingLoss(), [x[:100], x[100:]])
-    loss = steps(lib, model, guide, lib.sm.ScoreMatchingLoss(full_args=(x,)), [x[:50], x[50:100]], jit=True)[
-        0
-    ]
+    loss = steps(lib, model, guide, lib.sm.ScoreMatchingLoss(full_args=(x,)), [x[:50], x[50:100]], jit=True)[0]
     prior = 0.5**2 / 200 + np.log(10 * np.sqrt(2 * np.pi))
     assert_close(loss - prior, 200 * (0.5 - numpy(x).mean()) ** 2 / numpy(x).var() / 2, rtol=0.03)
     tempered = steps(

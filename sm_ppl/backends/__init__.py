@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -12,6 +12,13 @@ Array: TypeAlias = Any
 """A torch tensor or a JAX array."""
 
 Function: TypeAlias = Callable[..., Any]
+
+
+class Nuts(NamedTuple):
+    warmup: int
+    draws: int
+    target_accept: float
+    seed: int
 
 
 @dataclass(frozen=True)
@@ -113,7 +120,7 @@ class Backend(ABC):
         """A copy of a user's network as a `Module`. It is initialized on `inputs` if it has no weights yet."""
 
     @abstractmethod
-    def descent(self, loss: Function, weights: Any, optimizer: Any) -> Any:
+    def descent(self, loss: Function, weights: Any, optimizer: Any, pieces: int) -> Any:
         """The framework's `Descent`."""
 
     @abstractmethod
@@ -131,6 +138,10 @@ class Backend(ABC):
     def placed(self, args: Any) -> AbstractContextManager[Any]:
         """Make new arrays on the device that holds the arrays among `args`."""
         return nullcontext()
+
+    def feed(self, value: Any) -> Array:
+        """`array`, or any cheaper form that a compiled function takes."""
+        return self.array(value)
 
     def fresh(self, x: Array) -> Array:
         """`x`, safe to hand to code that may write to it."""
@@ -173,7 +184,7 @@ class Backend(ABC):
         """Give NumPy inputs and outputs to a function that returns an array or a tuple of them."""
 
         def call(*args: Any) -> Any:
-            result = compiled(*map(self.array, args))
+            result = compiled(*map(self.feed, args))
             return tuple(map(self.numpy, result)) if isinstance(result, tuple) else self.numpy(result)
 
         return call

@@ -31,6 +31,10 @@ class Jax(Backend):
         # Casting before the transfer spares a compilation for each new shape.
         return value.astype(dtype) if self.is_array(value) else jax.device_put(value.astype(dtype))
 
+    def feed(self, value: Any) -> Array:
+        plain = type(value) is np.ndarray and value.dtype == float and self.engine != "eager"
+        return value if plain else self.array(value)
+
     def argument(self, value: Any) -> Any:
         # NumPy data stays concrete under jit, so a model can still compute shapes from it.
         value = self.local(value)
@@ -47,11 +51,7 @@ class Jax(Backend):
         return jax.device_put(value) if jax.config.jax_enable_x64 else np.asarray(value)
 
     def like_input(self, value: Array, given: Any) -> Array:
-        return (
-            value.astype(given.dtype)
-            if self.is_array(given) and given.dtype.kind == "f"
-            else np.asarray(value)
-        )
+        return value.astype(given.dtype) if self.is_array(given) and given.dtype.kind == "f" else np.asarray(value)
 
     def is_traced(self, value: object) -> bool:
         return isinstance(value, jax.core.Tracer)
@@ -106,9 +106,7 @@ class Jax(Backend):
 
     def laplacian(self, function: Function, x: Array, roots: Array) -> tuple[Array, Array]:
         def one(row: Array) -> tuple[Array, Array]:
-            found = folx.forward_laplacian(lambda u: function((row + roots * u)[None])[0])(
-                jnp.zeros_like(row)
-            )
+            found = folx.forward_laplacian(lambda u: function((row + roots * u)[None])[0])(jnp.zeros_like(row))
             return found.jacobian.dense_array, found.laplacian
 
         return jax.vmap(one)(x)
@@ -116,8 +114,8 @@ class Jax(Backend):
     def open_module(self, network: Any, inputs: tuple[Array, ...]) -> Any:
         return open_module(network, inputs)
 
-    def descent(self, loss: Function, weights: Any, optimizer: Any) -> Any:
-        return JaxDescent(self, loss, weights, optimizer)
+    def descent(self, loss: Function, weights: Any, optimizer: Any, pieces: int) -> Any:
+        return JaxDescent(self, loss, weights, optimizer, pieces)
 
     def gather(self, value: Any) -> list[Any]:
         if jax.process_count() == 1:
@@ -134,14 +132,10 @@ class Jax(Backend):
         return np.concatenate([shard.data for shard in value.addressable_shards if not shard.replica_id])
 
     def spread(self, chunk: np.ndarray, like: Any) -> Array:
-        devices = (
-            sorted(like.sharding.addressable_devices, key=lambda each: each.id) if self.is_array(like) else []
-        )
+        devices = sorted(like.sharding.addressable_devices, key=lambda each: each.id) if self.is_array(like) else []
         if len(devices) < 2 or len(chunk) % len(devices) or not chunk.size:
             return self.array(chunk)
-        return jax.device_put(
-            chunk, jax.NamedSharding(jax.sharding.Mesh(np.array(devices), "rows"), jax.P("rows"))
-        )
+        return jax.device_put(chunk, jax.NamedSharding(jax.sharding.Mesh(np.array(devices), "rows"), jax.P("rows")))
 
     def stop_gradient(self, x: Array) -> Array:
         return jax.lax.stop_gradient(x)

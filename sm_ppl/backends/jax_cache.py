@@ -59,8 +59,7 @@ def _outline(value: Any, with_constants: bool = True) -> Hashable:
 
         inputs = tuple(map(name, (*jaxpr.constvars, *jaxpr.invars)))
         steps = tuple(
-            (step.primitive, *map(name, (*step.invars, *step.outvars)), _outline(step.params))
-            for step in jaxpr.eqns
+            (step.primitive, *map(name, (*step.invars, *step.outvars)), _outline(step.params)) for step in jaxpr.eqns
         )
         constants = list(map(np.asarray, getattr(value, "consts", ()))) if with_constants else ()
         return inputs, steps, tuple(map(name, jaxpr.outvars)), _outline(constants)

@@ -38,9 +38,7 @@ def open_module(network: Any, inputs: tuple[Array, ...]) -> Module:
         except (TypeError, ValueError, IndexError):
             call = lambda tree, *xs: equinox.combine(tree, rest)(*xs)  # noqa: E731
     else:
-        raise ScoreMatchingError(
-            f"The network must be a Flax or Equinox module, not {type(network).__name__}."
-        )
+        raise ScoreMatchingError(f"The network must be a Flax or Equinox module, not {type(network).__name__}.")
 
     def apply(weights: Weights, x: Array, *others: Array) -> Array:
         return call(with_leaves(tree, {name: w.astype(x.dtype) for name, w in weights.items()}), x, *others)
@@ -49,23 +47,28 @@ def open_module(network: Any, inputs: tuple[Array, ...]) -> Module:
 
 
 class JaxDescent(Descent):
-    def __init__(self, backend: Any, loss: Function, weights: Weights, optimizer: Any) -> None:
+    def __init__(self, backend: Any, loss: Function, weights: Weights, optimizer: Any, pieces: int) -> None:
         if not isinstance(optimizer, optax.GradientTransformation | None):
             raise ScoreMatchingError("optimizer= must be an optax optimizer, such as optax.adamw(1e-3).")
-        chain = optax.chain(
-            optax.clip_by_global_norm(MAX_NORM), optimizer or optax.adam(learning_rate(weights))
-        )
+        chain = optax.chain(optax.clip_by_global_norm(MAX_NORM), optimizer or optax.adam(learning_rate(weights)))
         self.backend, self.weights, self.average = backend, dict(weights), dict(weights)
         self.moments = backend.compile(chain.init)(weights)
 
+        def both(weights: Weights, *batch: Any) -> tuple[Array, Weights]:
+            if pieces == 1:
+                return jax.value_and_grad(loss)(weights, *batch)
+            parts = jax.tree.map(lambda x: x.reshape(pieces, len(x) // pieces, *x.shape[1:]), batch)
+            found = jax.lax.map(lambda part: jax.value_and_grad(loss)(weights, *part), parts)
+            return jax.tree.map(lambda x: x.mean(0), found)
+
         def step(state: Any, item: Any, _: Any) -> Any:
             (weights, average, moments), (rate, share, *batch) = state, item
-            value, gradients = jax.value_and_grad(loss)(weights, *batch)
+            value, gradients = both(weights, *batch)
             updates, moments = chain.update(gradients, moments, weights)
             weights = optax.apply_updates(weights, optax.tree.scale(rate, updates))
             return (weights, optax.incremental_update(weights, average, share), moments), value
 
-        self.loop = backend.scan(step)
+        self.both, self.loop = backend.compile(both), backend.scan(step)
 
     def run(self, rates: np.ndarray, shares: np.ndarray, batches: tuple[Any, ...]) -> np.ndarray:
         like = next(iter(self.weights.values()))

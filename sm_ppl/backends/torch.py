@@ -125,8 +125,8 @@ class Torch(Backend):
     def open_module(self, network: Any, inputs: tuple[Array, ...]) -> Any:
         return open_module(network)
 
-    def descent(self, loss: Function, weights: Any, optimizer: Any) -> Any:
-        return TorchDescent(self, loss, weights, optimizer)
+    def descent(self, loss: Function, weights: Any, optimizer: Any, pieces: int) -> Any:
+        return TorchDescent(self, loss, weights, optimizer, pieces)
 
     def gather(self, value: Any) -> list[Any]:
         if not (torch.distributed.is_available() and torch.distributed.is_initialized()):

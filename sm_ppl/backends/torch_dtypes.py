@@ -54,9 +54,7 @@ class Promote(TorchFunctionMode):
             narrow = value.is_floating_point() and value.element_size() < dtype.itemsize
             return value.to(dtype) if narrow or (strict and not value.is_floating_point()) else value
 
-        writes = name in ("__setitem__", "__set__", "__hash__") or (
-            name.endswith("_") and not name.endswith("__")
-        )
+        writes = name in ("__setitem__", "__set__", "__hash__") or (name.endswith("_") and not name.endswith("__"))
         args = (*args[:writes], *widen(tuple(args[writes:])))
         return function(*args, **{key: widen(value) for key, value in kwargs.items()})
 

@@ -83,9 +83,7 @@ def trace(function: Function, args: Any) -> torch.fx.GraphModule:
 def close(a: torch.Tensor, b: torch.Tensor) -> bool:
     tolerance = 1e-4 if a.dtype == torch.float32 else 1e-8
     size = float(b.double().nan_to_num(0, 0, 0).abs().max()) if b.numel() else 0.0
-    return torch.allclose(
-        a.double(), b.double(), rtol=tolerance, atol=tolerance * size + 1e-12, equal_nan=True
-    )
+    return torch.allclose(a.double(), b.double(), rtol=tolerance, atol=tolerance * size + 1e-12, equal_nan=True)
 
 
 def _simplify(module: torch.fx.GraphModule) -> torch.fx.GraphModule:

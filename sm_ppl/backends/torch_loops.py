@@ -1,6 +1,7 @@
 """Functions that a sampler calls thousands of times, by the fastest route that matches eager torch."""
 
 from collections import Counter
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -21,21 +22,22 @@ def _replay() -> Any:
 
 
 def _may_replay(engine: str) -> bool:
-    return engine in ("auto", "jax") and bool(find_spec("jax")) and torch.get_default_device().type == "cpu"
+    return engine in ("auto", "jax") and bool(find_spec("numpyro")) and torch.get_default_device().type == "cpu"
 
 
-def hot(function: Function, points: np.ndarray, engine: str) -> Function | None:
-    """`function` of one array in JAX, if it translates and then matches at `points`."""
+def replayed_nuts(both: Function, points: np.ndarray, engine: str) -> Function | None:
+    """NUTS in JAX, if `both`, a log density with its gradient, translates and then matches at `points`."""
     if not _may_replay(engine):
         return None
     with torch.no_grad():
-        expected = [function(torch.tensor(point)) for point in points]
+        expected = [both(torch.tensor(point)) for point in points]
         try:
-            call = _replay().single(trace(function, (torch.tensor(points[0]),)))
+            graph = trace(both, (torch.tensor(points[0]),))
+            call = _replay().single(graph)
             found = [torch.tensor(each) for point in points for each in call(point)]
         except Exception:  # The function has just run eagerly, so the fault is the translation's.
             return None
-    return call if all(map(close, found, tree_leaves(expected))) else None
+    return partial(_replay().nuts, graph) if all(map(close, found, tree_leaves(expected))) else None
 
 
 class Loop:
@@ -49,13 +51,7 @@ class Loop:
 
     @property
     def route(self) -> str:
-        return (
-            "jax"
-            if any(self.replays.values())
-            else "trace"
-            if getattr(self.step, "traced", False)
-            else "eager"
-        )
+        return "jax" if any(self.replays.values()) else "trace" if getattr(self.step, "traced", False) else "eager"
 
     def __call__(self, state: Any, items: tuple[Array, ...], fixed: Any) -> Any:
         leaves = tree_leaves((state, items, fixed))
@@ -81,13 +77,11 @@ class Loop:
         )
 
         def replay(leaves: list[Array]) -> Any:
-            return tree_unflatten(
-                list(map(torch.from_numpy, call(*(x.numpy(force=True) for x in leaves)))), layout
-            )
+            return tree_unflatten(list(map(torch.from_numpy, call(*(x.numpy(force=True) for x in leaves)))), layout)
 
         try:
             found = [output[0] for output in tree_leaves(replay(leaves)[1])]
-        except Exception:  # As in `hot`.
+        except Exception:  # As in `replayed_nuts`.
             return None
         return replay if all(map(close, found, tree_leaves(expected[1]))) else None
 

@@ -1,6 +1,8 @@
 """Replaying a traced torch graph in JAX, which fuses its operations and can compile a loop around it."""
 
 import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import jax
@@ -12,13 +14,12 @@ import torch
 
 from sm_ppl.backends import Function
 from sm_ppl.backends.jax_cache import Shared
+from sm_ppl.backends.jax_nuts import run_nuts
 
 
 def _reduction(function: Function) -> Function:
     def reduce(x: Any, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
-        return function(
-            x, axis=tuple(np.atleast_1d(dim).tolist()) if x.ndim and dim not in (None, []) else None
-        )
+        return function(x, axis=tuple(np.atleast_1d(dim).tolist()) if x.ndim and dim not in (None, []) else None)
 
     return reduce
 
@@ -41,12 +42,8 @@ def _along(x: Any, dim: int, index: Any) -> Any:
     return x.at[tuple(grid)]
 
 
-_SAME = (
-    "abs acos asin atan atan2 ceil cos cosh exp expm1 floor isnan isinf log log1p log2 logaddexp logical_and "
-)
-_SAME += (
-    "logical_not logical_or bitwise_and bitwise_not bitwise_or maximum minimum reciprocal remainder round "
-)
+_SAME = "abs acos asin atan atan2 ceil cos cosh exp expm1 floor isnan isinf log log1p log2 logaddexp logical_and "
+_SAME += "logical_not logical_or bitwise_and bitwise_not bitwise_or maximum minimum reciprocal remainder round "
 _SAME += "sign sin sinh sqrt tan tanh tril triu where dot"
 _OPERATORS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "mul")}
 _RESHAPES = "view _unsafe_view reshape unsqueeze squeeze clone _to_copy lift_fresh_copy"
@@ -55,9 +52,7 @@ _RESHAPES = "view _unsafe_view reshape unsqueeze squeeze clone _to_copy lift_fre
 _RULES: dict[str, Function] = {
     **{name: getattr(jnp, name) for name in _SAME.split()},
     **{name: getattr(jax.scipy.special, name) for name in ("erf", "erfc", "digamma", "i0", "xlogy")},
-    **{
-        name: _reduction(getattr(jnp, name)) for name in ("sum", "mean", "amax", "amin", "any", "all", "prod")
-    },
+    **{name: _reduction(getattr(jnp, name)) for name in ("sum", "mean", "amax", "amin", "any", "all", "prod")},
     **dict.fromkeys(_RESHAPES.split(), lambda x, *_, **__: x),
     **dict.fromkeys(("mm", "bmm", "mv"), jnp.matmul),
     **dict.fromkeys(("zeros_like", "new_zeros", "empty_like"), lambda *_, **__: 0),
@@ -78,21 +73,15 @@ _RULES: dict[str, Function] = {
     "polygamma": jax.scipy.special.polygamma,
     "sigmoid": jax.nn.sigmoid,
     "silu": jax.nn.silu,
-    "softplus": lambda x, beta=1, threshold=20: jnp.where(
-        x * beta > threshold, x, jax.nn.softplus(x * beta) / beta
-    ),
+    "softplus": lambda x, beta=1, threshold=20: jnp.where(x * beta > threshold, x, jax.nn.softplus(x * beta) / beta),
     "sigmoid_backward": lambda g, y: g * y * (1 - y),
     "tanh_backward": lambda g, y: g * (1 - y * y),
-    "softplus_backward": lambda g, x, beta, threshold: (
-        g * jnp.where(x * beta > threshold, 1, jax.nn.sigmoid(x * beta))
-    ),
+    "softplus_backward": lambda g, x, beta, threshold: g * jnp.where(x * beta > threshold, 1, jax.nn.sigmoid(x * beta)),
     "clamp": lambda x, low=None, high=None: jnp.clip(x, low, high),
     "masked_fill": lambda x, mask, value: jnp.where(mask, value, x),
     "addmm": lambda bias, a, b: bias + a @ b,
     "logsumexp": _reduction(jax.nn.logsumexp),
-    "linalg_vector_norm": lambda x, order=2, *rest: (
-        _reduction(jnp.sum)(jnp.abs(x) ** order, *rest) ** (1 / order)
-    ),
+    "linalg_vector_norm": lambda x, order=2, *rest: _reduction(jnp.sum)(jnp.abs(x) ** order, *rest) ** (1 / order),
     "cumsum": lambda x, dim, dtype=None: jnp.cumsum(x, dim),
     "cumprod": lambda x, dim, dtype=None: jnp.cumprod(x, dim),
     "clamp_min": jnp.maximum,
@@ -104,9 +93,7 @@ _RULES: dict[str, Function] = {
     "log_sigmoid_forward": lambda x: (jax.nn.log_sigmoid(x), x),
     "log_sigmoid_backward": lambda g, x, _: g * jax.nn.sigmoid(-x),
     "diag_embed": lambda x: x[..., None] * jnp.eye(x.shape[-1]),
-    "diagonal_backward": lambda g, shape, *axes: jax.vjp(lambda x: jnp.diagonal(x, *axes), jnp.zeros(shape))[
-        1
-    ](g)[0],
+    "diagonal_backward": lambda g, shape, *axes: jax.vjp(lambda x: jnp.diagonal(x, *axes), jnp.zeros(shape))[1](g)[0],
     "linalg_solve_triangular": lambda a, b, *, upper, left=True: jax.lax.linalg.triangular_solve(
         a, b, left_side=left, lower=not upper
     ),
@@ -124,14 +111,10 @@ _RULES: dict[str, Function] = {
     "select_backward": lambda g, shape, dim, index: _scatter(jnp.zeros(shape, g.dtype), dim, index, g),
     "slice_backward": lambda g, shape, dim, *ends: _scatter(jnp.zeros(shape, g.dtype), dim, slice(*ends), g),
     "select_scatter": lambda x, source, dim, index: _scatter(x, dim, index, source),
-    "slice_scatter": lambda x, source, dim=0, a=None, b=None, step=1: _scatter(
-        x, dim, slice(a, b, step), source
-    ),
+    "slice_scatter": lambda x, source, dim=0, a=None, b=None, step=1: _scatter(x, dim, slice(a, b, step), source),
     "index": lambda x, indices: x[_index(indices)],
     "index_select": lambda x, dim, index: x[_at(x, dim, index)],
-    "index_put": lambda x, indices, new, add=False: getattr(x.at[_index(indices)], "add" if add else "set")(
-        new
-    ),
+    "index_put": lambda x, indices, new, add=False: getattr(x.at[_index(indices)], "add" if add else "set")(new),
     "gather": lambda x, dim, index: _along(x, dim, index).get(),
     "scatter_add": lambda x, dim, index, source: _along(x, dim, index).add(source),
     "constant_pad_nd": lambda x, pad, value=0: jax.lax.pad(
@@ -181,6 +164,15 @@ def single(module: torch.fx.GraphModule) -> Function:
     return _on_numpy(Shared(translate(module)))
 
 
+def nuts(module: torch.fx.GraphModule, *args: Any) -> dict[str, np.ndarray]:
+    """`run_nuts` on a graph that gives a log density and its gradient."""
+    both = translate(module)
+    log_density = jax.custom_vjp(lambda x: both(x)[0])
+    log_density.defvjp(lambda x: tuple(both(x)), lambda gradient, seed: (seed * gradient,))
+    with _setting():
+        return run_nuts(log_density, *args)
+
+
 def looped(module: torch.fx.GraphModule, carried: int, scanned: int) -> Function:
     """A loop whose first inputs and outputs are carried, whose next inputs are stacked, and whose last are fixed."""
     function = translate(module)
@@ -197,10 +189,10 @@ def looped(module: torch.fx.GraphModule, carried: int, scanned: int) -> Function
 
 
 def _on_numpy(compiled: Function) -> Function:
-    cpu = jax.devices("cpu")[0]
+    return _setting()(lambda *inputs: list(map(np.array, compiled(*inputs))))
 
-    def call(*inputs: np.ndarray) -> list[np.ndarray]:
-        with jax.enable_x64(), jax.default_device(cpu):
-            return list(map(np.array, compiled(*inputs)))
 
-    return call
+@contextmanager
+def _setting() -> Iterator[None]:
+    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
+        yield

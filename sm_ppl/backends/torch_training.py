@@ -30,30 +30,37 @@ def open_module(network: Any) -> Module:
 
 
 class TorchDescent(Descent):
-    def __init__(self, backend: Any, loss: Function, weights: Weights, optimizer: Any) -> None:
+    def __init__(self, backend: Any, loss: Function, weights: Weights, optimizer: Any, pieces: int) -> None:
         if not callable(optimizer) and optimizer is not None:
             raise ScoreMatchingError(
                 "optimizer= must make an optimizer from a list of weights, as torch.optim.AdamW or "
                 "lambda weights: torch.optim.SGD(weights, lr=0.01) do."
             )
-        self.weights, self.average = (
-            {name: w.detach().clone() for name, w in weights.items()} for _ in range(2)
-        )
+        self.weights, self.average = ({name: w.detach().clone() for name, w in weights.items()} for _ in range(2))
         self.leaves = list(self.weights.values())
-        self.optimizer = (optimizer or partial(torch.optim.Adam, lr=learning_rate(weights), fused=True))(
-            self.leaves
-        )
+        self.optimizer = (optimizer or partial(torch.optim.Adam, lr=learning_rate(weights), fused=True))(self.leaves)
         self.rates = [group["lr"] for group in self.optimizer.param_groups]
-        self.backend, self.both = backend, backend.compile(torch.func.grad_and_value(loss))
+        self.backend, self.pieces, self._piece = backend, pieces, backend.compile(torch.func.grad_and_value(loss))
+        self.both = self._in_pieces
+
+    @torch.no_grad()
+    def _in_pieces(self, weights: Weights, *batch: Any) -> tuple[Array, list[Array]]:
+        total: list[Array] = []
+        for piece in range(self.pieces):
+            part = batch if self.pieces == 1 else tree_map(lambda x, i=piece: x.chunk(self.pieces)[i], batch)
+            gradients, loss = self._piece(weights, *part)
+            total = torch._foreach_add(total, [loss, *gradients.values()]) if total else [loss, *gradients.values()]
+        loss, *gradients = total if self.pieces == 1 else torch._foreach_div(total, self.pieces)
+        return loss, gradients
 
     def run(self, rates: np.ndarray, shares: np.ndarray, batches: tuple[Any, ...]) -> np.ndarray:
         batches, losses = tree_map(lambda x: self.backend.array(x, self.leaves[0]), batches), []
         for step, (rate, share) in enumerate(zip(rates.tolist(), shares.tolist(), strict=True)):
-            with torch.no_grad():
-                gradients, loss = self.both(self.weights, *tree_map(lambda x, i=step: x[i], batches))
-            for weight, gradient in zip(self.leaves, gradients.values(), strict=True):
+            loss, gradients = self.both(self.weights, *tree_map(lambda x, i=step: x[i], batches))
+            norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+            gradients = torch._foreach_div(gradients, (norm / MAX_NORM).clamp(min=1))
+            for weight, gradient in zip(self.leaves, gradients, strict=True):
                 weight.grad = gradient.contiguous()
-            torch.nn.utils.clip_grad_norm_(self.leaves, MAX_NORM, foreach=True)
             for group, base in zip(self.optimizer.param_groups, self.rates, strict=True):
                 group["lr"] = base * rate
             self.optimizer.step()

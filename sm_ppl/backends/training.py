@@ -32,13 +32,21 @@ class Descent(ABC):
     ----------
     optimizer : object or None
         The user's, in place of Adam.
+    pieces : int
+        Into how many equal parts a batch is cut, so that each one's intermediate arrays stay in the cache.
+
+    Attributes
+    ----------
+    both : callable
+        Gives the loss and its gradient, from the weights and a batch.
     """
 
     weights: Weights
     average: Weights
+    both: Function
 
     @abstractmethod
-    def __init__(self, backend: Any, loss: Function, weights: Weights, optimizer: Any) -> None: ...
+    def __init__(self, backend: Any, loss: Function, weights: Weights, optimizer: Any, pieces: int) -> None: ...
 
     @abstractmethod
     def run(self, rates: np.ndarray, shares: np.ndarray, batches: tuple[Any, ...]) -> np.ndarray:

@@ -12,9 +12,7 @@ from sm_ppl.supports import Circular, Sphere
 def traceless_form(backend: Backend, x: Array) -> Array:
     """The statistics of x' A x, where A's last diagonal entry is minus the sum of the others."""
     rows, columns = upper(x.shape[-1], True)
-    return (quadratic_form(backend, x) - x[..., -1:] ** 2 * backend.array(1.0 * (rows == columns), x))[
-        ..., :-1
-    ]
+    return (quadratic_form(backend, x) - x[..., -1:] ** 2 * backend.array(1.0 * (rows == columns), x))[..., :-1]
 
 
 def circle_statistics(xp: Any, x: Array) -> list[Array]:
@@ -73,9 +71,7 @@ class Bingham(Traceless):
     def __init__(self, quadratic: Array) -> None:
         size = side(self._size(quadratic) + 1, True)
         shape = (size * (size + 1) // 2 - 1,)
-        self._declare(
-            lambda x: [traceless_form(self.backend, x)], Sphere(), size, quadratic=(quadratic, shape)
-        )
+        self._declare(lambda x: [traceless_form(self.backend, x)], Sphere(), size, quadratic=(quadratic, shape))
 
 
 class FisherBingham(Traceless):

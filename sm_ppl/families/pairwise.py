@@ -36,9 +36,7 @@ class PairwisePower(Family):
         self, linear: Array, interaction: Array, a: float = 1.0, b: float = 1.0, *, support: Any = None
     ) -> None:
         if not a > 0 or b == 2 * a:
-            raise ScoreMatchingError(
-                f"PairwisePower needs a > 0 and b != 2 a to be identified, but got a={a}, b={b}."
-            )
+            raise ScoreMatchingError(f"PairwisePower needs a > 0 and b != 2 a to be identified, but got a={a}, b={b}.")
 
         def statistics(x: Array) -> list[Array]:
             single, paired = power_statistics(self.backend.xp, x, a, b)
@@ -46,9 +44,7 @@ class PairwisePower(Family):
 
         size = self._size(linear)
         parameters = {"linear": (linear, (size,)), "interaction": (interaction, (size * (size + 1) // 2,))}
-        self._declare(
-            statistics, Box(0.0) if support is None and (a, b) != (1, 1) else support, size, **parameters
-        )
+        self._declare(statistics, Box(0.0) if support is None and (a, b) != (1, 1) else support, size, **parameters)
 
 
 class TruncatedMultivariateNormal(PairwisePower):
@@ -67,9 +63,7 @@ class TruncatedMultivariateNormal(PairwisePower):
     def __init__(self, loc: Array, precision: Array, *, support: Any = None) -> None:
         loc, precision = self._array(loc), self._array(precision)
         if np.shape(precision)[-2:] != (self._size(loc),) * 2:
-            raise ScoreMatchingError(
-                f"precision has shape {tuple(precision.shape)}, but must be a square matrix."
-            )
+            raise ScoreMatchingError(f"precision has shape {tuple(precision.shape)}, but must be a square matrix.")
         precision = (precision + precision.mT) / 2
         linear = self.backend.xp.sum(precision * loc[..., None, :], axis=-1)
         super().__init__(linear, self.pack(precision), support=Box(0.0) if support is None else support)

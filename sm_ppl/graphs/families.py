@@ -39,9 +39,7 @@ class GraphFamily:
         if isinstance(objective, PseudoLikelihood):
             return Binary(x)
         if not isinstance(objective, Exact):
-            raise ScoreMatchingError(
-                f"fit_graph takes Exact, or PseudoLikelihood for 'ising', but not {objective}."
-            )
+            raise ScoreMatchingError(f"fit_graph takes Exact, or PseudoLikelihood for 'ising', but not {objective}.")
         scales = self.support.scales(backend, x, objective.robust, lambda function: function(x).mean(0))
         density = Density(backend, block, self.support, lambda y: y, scales.map(backend.array))
 
@@ -56,8 +54,7 @@ class GraphFamily:
             parts = [xp.stack(self.statistics(xp, y)[0], axis=-1)]
             for kind, statistics in enumerate(self.statistics(xp, y)):
                 each = [
-                    apply(lambda z, i=i, kind=kind: self.statistics(xp, z)[kind][i])
-                    for i in range(len(statistics))
+                    apply(lambda z, i=i, kind=kind: self.statistics(xp, z)[kind][i]) for i in range(len(statistics))
                 ]
                 parts += [xp.stack(half, axis=-1) for half in zip(*each, strict=True)]
             return h, *parts

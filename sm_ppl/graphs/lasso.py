@@ -17,11 +17,7 @@ _FOLDS = 5
 def strengths(matrix: np.ndarray, block: int) -> np.ndarray:
     """The norm of each pair's block, with a zero diagonal."""
     nodes = len(matrix) // block
-    norms = (
-        np.abs(matrix)
-        if block == 1
-        else np.sqrt(np.square(matrix).reshape(nodes, block, nodes, block).sum((1, 3)))
-    )
+    norms = np.abs(matrix) if block == 1 else np.sqrt(np.square(matrix).reshape(nodes, block, nodes, block).sum((1, 3)))
     return norms * ~np.eye(nodes, dtype=bool)
 
 
@@ -43,13 +39,9 @@ class Solver:
     def smooth(self, matrix: np.ndarray) -> tuple[float, np.ndarray]:
         values, gradient = self.loss.evaluate(matrix)
         gradient, pull = gradient * self.columns, self.ridge * matrix
-        return values @ self.weights + np.vdot(pull, matrix) / 2, (
-            (gradient + gradient.T) / 2 + pull
-        ) * self.active
+        return values @ self.weights + np.vdot(pull, matrix) / 2, ((gradient + gradient.T) / 2 + pull) * self.active
 
-    def solve(
-        self, matrix: np.ndarray, penalty: float, tolerance: float, iterations: int
-    ) -> tuple[np.ndarray, bool]:
+    def solve(self, matrix: np.ndarray, penalty: float, tolerance: float, iterations: int) -> tuple[np.ndarray, bool]:
         block, matrix = self.loss.block, matrix * self.active
         value, gradient = self.smooth(matrix)
         recent, size = [value + penalty * strengths(matrix, block).sum()], self.size
@@ -60,16 +52,14 @@ class Solver:
             new *= np.where(self.edges, np.maximum(norms - penalty * step, 0) / (norms + 1e-300), 1)
             move = new - matrix
             squares = self.metric * move * move
-            if squares.max() <= (tolerance * size * self.length) ** 2:
+            if squares.max() <= (tolerance * size * min(self.length, 1)) ** 2:
                 return new, True
             value, new_gradient = self.smooth(new)
             value += penalty * strengths(new, block).sum()
             if not value <= max(recent[-10:]) - 1e-4 * squares.sum() / self.length + 1e-13 * abs(value):
                 self.length /= 4
                 continue
-            self.length = np.clip(
-                squares.sum() / max(np.vdot(move, new_gradient - gradient), 1e-300), 1e-8, 1e8
-            )
+            self.length = np.clip(squares.sum() / max(np.vdot(move, new_gradient - gradient), 1e-300), 1e-8, 1e8)
             matrix, gradient = new, new_gradient
             recent.append(value)
             if squares.max() > 1e20 * size**2:
@@ -129,16 +119,12 @@ def refits(loss: GraphLoss, graphs: np.ndarray) -> Iterator[Refit]:
         yield now
 
 
-def cross_validate(
-    loss: GraphLoss, penalties: np.ndarray, ridge: float, rng: np.random.Generator
-) -> np.ndarray:
+def cross_validate(loss: GraphLoss, penalties: np.ndarray, ridge: float, rng: np.random.Generator) -> np.ndarray:
     """The held-out loss of the refit at each penalty, which is infinite past the last refit."""
     fold, scores = rng.permutation(loss.rows) % _FOLDS, np.full((_FOLDS, len(penalties)), np.inf)
     for left_out in range(_FOLDS):
         train, test = loss.subset(fold != left_out), loss.subset(fold == left_out)
-        graphs = np.array(
-            [strengths(matrix, loss.block) > 0 for matrix in lasso_path(train, penalties, ridge)]
-        )
+        graphs = np.array([strengths(matrix, loss.block) > 0 for matrix in lasso_path(train, penalties, ridge)])
         found = [train.held_out(refit.matrix, test) for refit in refits(train, graphs)]
         scores[left_out, : len(found)] = found
     return scores.mean(0)

@@ -132,10 +132,7 @@ class Smooth(GraphLoss):
 
     def _residuals(self, matrix: np.ndarray) -> np.ndarray:
         scores, own = self._scores(matrix)
-        return (
-            self.design.slopes * (scores + np.einsum("qnj,qj->nj", self.basis, own))[..., None]
-            + self.design.stein
-        )
+        return self.design.slopes * (scores + np.einsum("qnj,qj->nj", self.basis, own))[..., None] + self.design.stein
 
     def _gradient(self, matrix: np.ndarray) -> np.ndarray:
         return self.values.T @ self._residuals(matrix).reshape(self.rows, -1) / self.rows

@@ -24,8 +24,7 @@ def require_calibration(calibration: Any) -> None:
     named = isinstance(calibration, str) and calibration in ("auto", "sandwich", "temperature")
     if not named and not (number and 0 < calibration < np.inf):
         raise ScoreMatchingError(
-            f"calibration={calibration!r} is not valid: pass 'auto', 'sandwich', 'temperature' or a positive "
-            "number."
+            f"calibration={calibration!r} is not valid: pass 'auto', 'sandwich', 'temperature' or a positive number."
         )
 
 

@@ -28,9 +28,7 @@ def make_term(
     noise, x = backend.array(rng.standard_normal(objective.noise_shape(*x.shape))), x[count > 0]
     # Noise gives even a constant column a density.
     require_variation(block, x, isinstance(objective, Denoising) and x.shape[1] > 1)
-    scales = block.support.scales(
-        backend, x, objective.robust, average or (lambda function: function(x).mean(0))
-    )
+    scales = block.support.scales(backend, x, objective.robust, average or (lambda function: function(x).mean(0)))
     return Term(run, block, objective, scales, noise)
 
 
@@ -92,16 +90,12 @@ def check_density(term: Term, run: Run, point: np.ndarray) -> tuple[Function, li
 def _require_weight(term: Term) -> None:
     backend = term.backend
     weights = backend.compile(lambda: term.objective.weights(term.density(lambda x: x), term.x))()
-    require_enough_weight(
-        term.block.label, backend.numpy(weights)[backend.numpy(term.count) > 0], term.objective
-    )
+    require_enough_weight(term.block.label, backend.numpy(weights)[backend.numpy(term.count) > 0], term.objective)
 
 
 def require_enough_weight(label: str, weights: np.ndarray, objective: Objective) -> None:
     if not (weights >= 0).all():
-        raise ScoreMatchingError(
-            f"{label} has a weight that is negative or NaN. Return values of at least 0."
-        )
+        raise ScoreMatchingError(f"{label} has a weight that is negative or NaN. Return values of at least 0.")
     lost = (weights <= 1e-30 * weights.max(0)).mean(0)
     message = f"{label} has weight zero in {lost.max():.0%} of the rows of column {lost.argmax()}"
     if lost.max() > 0.5 and objective.uses_scales:

@@ -32,9 +32,7 @@ def site_values(program: Program, run: Function, draws: Values) -> Values:
     """`reported` for each draw, where ``run(draw)`` runs the program."""
     first = run({name: program.backend.array(values[0]) for name, values in draws.items()})
     # Without deterministic sites, nothing that grows with the rows is kept.
-    cost = max(
-        int(np.prod(site.value.shape)) for site in first.of_kind("observed", "deterministic", "latent")
-    )
+    cost = max(int(np.prod(site.value.shape)) for site in first.of_kind("observed", "deterministic", "latent"))
     found = map_draws(program.backend, lambda draw: reported(run(draw)), draws, cost // 10)
     return {name: found[name] for name in reported(first)}
 
@@ -44,14 +42,10 @@ def map_draws(backend: Backend, function: Function, draws: Values, cost: int) ->
     count, mapped = len(next(iter(draws.values()))), backend.compile(backend.vmap(function))
     size = -(-count // -(-count * max(cost, 1) // BUDGET))
     chunks = [
-        mapped(
-            {name: backend.array(values[np.arange(i, i + size) % count]) for name, values in draws.items()}
-        )
+        mapped({name: backend.array(values[np.arange(i, i + size) % count]) for name, values in draws.items()})
         for i in range(0, count, size)
     ]
-    return {
-        name: np.concatenate([backend.numpy(chunk[name]) for chunk in chunks])[:count] for name in chunks[0]
-    }
+    return {name: np.concatenate([backend.numpy(chunk[name]) for chunk in chunks])[:count] for name in chunks[0]}
 
 
 def notable(draws: Values) -> list[int]:
@@ -69,9 +63,7 @@ def guide_draws(program: Program, guide: Any, params: Mapping[str, Any], count: 
 
     def choose(site: Site) -> Array:
         if site.kind == "param" and site.name not in params:
-            raise ScoreMatchingError(
-                f"param '{site.name}' has no trained value. Pass SVI's result as params=."
-            )
+            raise ScoreMatchingError(f"param '{site.name}' has no trained value. Pass SVI's result as params=.")
         return params[site.name] if site.kind == "param" else None
 
     def draw(seed: Any) -> dict[str, Array]:
@@ -81,11 +73,7 @@ def guide_draws(program: Program, guide: Any, params: Mapping[str, Any], count: 
         return {name: sites[name].value for name in names}
 
     with program.explaining("The guide"):
-        draws = {
-            name: host.backend.numpy(values) for name, values in host.map_random(draw, count, seed).items()
-        }
+        draws = {name: host.backend.numpy(values) for name, values in host.map_random(draw, count, seed).items()}
     if bad := [name for name, values in draws.items() if not np.isfinite(values).all()]:
-        raise ScoreMatchingError(
-            f"The guide's draws of {listed(bad)} are not finite. Train it with a smaller step."
-        )
+        raise ScoreMatchingError(f"The guide's draws of {listed(bad)} are not finite. Train it with a smaller step.")
     return draws

@@ -80,16 +80,12 @@ class Adjusted(Calibration):
         self.temperature = float(len(sandwich.centre) / np.trace(sandwich.covariance))
         self.features, self.basis = backend.compile(self._linearize)()
         features = backend.numpy(self.features)
-        natural = backend.on_numpy(self._project if self.basis.ndim else backend.compile(self._project))(
-            features
-        )
+        natural = backend.on_numpy(self._project if self.basis.ndim else backend.compile(self._project))(features)
         fitted = natural + sandwich.centre
         # Only a model that can scale its score reaches the flat density, and it is proper on a bounded set.
         beside = features @ features - natural @ natural
         scales = (
-            loss.quadratic
-            and fitted @ fitted > beside / 3
-            and all(term.block.support.unbounded for term in loss.terms)
+            loss.quadratic and fitted @ fitted > beside / 3 and all(term.block.support.unbounded for term in loss.terms)
         )
         self.amplitude = backend.array(fitted / (fitted @ fitted)) if scales else None
         sharpness = (fitted @ fitted) ** 2 / (fitted @ sandwich.covariance @ fitted) if scales else 1.0

@@ -29,9 +29,7 @@ class Estimate(NamedTuple):
 def estimate(loss: Loss, calibration: Any, refine: bool, rng: np.random.Generator, tick: Tick) -> Estimate:
     program = loss.program
     sites = program.probe(0).of_kind("latent", "observed", "factor")
-    if refine or any(
-        site.name not in loss.structure.replaced and site.name not in program.held for site in sites
-    ):
+    if refine or any(site.name not in loss.structure.replaced and site.name not in program.held for site in sites):
         energy = refined(loss, rng, tick) if refine else calibrate(loss, calibration, tick)
         posterior = Posterior(loss, energy, jacobian=False)
         return posterior.settle(lambda each: (found := _mode(each, tick), found.point[None]))[0]
@@ -65,9 +63,7 @@ def _mode(posterior: Posterior, tick: Tick) -> Estimate:
     return _constrain(loss, mode.point, covariance, spectrum, posterior.calibration.method)
 
 
-def _constrain(
-    loss: Loss, point: np.ndarray, covariance: np.ndarray, spectrum: Spectrum, method: str
-) -> Estimate:
+def _constrain(loss: Loss, point: np.ndarray, covariance: np.ndarray, spectrum: Spectrum, method: str) -> Estimate:
     """The delta method. An entry that moves along a direction of zero curvature has an infinite error."""
     program, backend = loss.program, loss.backend
     view = InValues(program.probe(0), loss.terms[0].block)

@@ -4,14 +4,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sm_ppl.backends import Array
+from sm_ppl.backends import Array, Function
 from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.inference.energies import Calibration
 from sm_ppl.inference.loss import Loss
 from sm_ppl.inference.normalizer import is_tame
 from sm_ppl.inference.quadrature import Known, Rule, Values, find_rule
+from sm_ppl.inference.reduction import MAX_TABLE
+from sm_ppl.inference.terms import Term
 from sm_ppl.models.blocks import Block
 from sm_ppl.models.conditional import Conditional
+from sm_ppl.models.linear import Shared
 from sm_ppl.models.program import Run
 
 
@@ -24,22 +27,19 @@ class Likelihood(Calibration):
         self.loss, self.rules, self.informed = loss, rules, start is not None
         self.start = loss.program.start if start is None else start
         self.cost = sum(rule.size for rule in rules)
+        self._energies = list(map(_energy, loss.terms, rules))
 
     @classmethod
     def by_grid(cls, loss: Loss, start: np.ndarray | None) -> "Likelihood | None":
         """The likelihood, if every block is small enough to sum over."""
         program = loss.program
         values = program.at(loss.backend.array(program.start if start is None else start)).values
-        rules = [
-            exact_rule(each, [values], term.rows)
-            for term, each in zip(loss.terms, loss.densities, strict=True)
-        ]
+        rules = [exact_rule(each, [values], term.rows) for term, each in zip(loss.terms, loss.densities, strict=True)]
         found = [rule for rule in rules if rule]
         return cls(loss, found, start) if len(found) == len(rules) else None
 
     def energy(self, run: Run) -> Array:
-        pairs = zip(self.loss.terms, self.rules, strict=True)
-        return -sum(term.count @ pointwise(rule, term.x, run.values) for term, rule in pairs)
+        return sum(energy(run) for energy in self._energies)
 
     def verified(self, points: np.ndarray) -> "Likelihood | None":
         values = [self.loss.program.at(self.loss.backend.array(point)).values for point in points]
@@ -55,15 +55,36 @@ class Likelihood(Calibration):
         return self if rules == self.rules else Likelihood(self.loss, rules, points.mean(0))
 
 
+def _energy(term: Term, rule: Rule) -> Function:
+    """For an exponential family that rows share, the nodes' statistics are computed once."""
+    backend, view = term.backend, getattr(term, "view", None)
+    if view and rule.size and rule.rows == 1 and rule.size * view.size <= MAX_TABLE:
+        view = view if view.portable else Shared.find(view.run, term.block)
+    else:
+        view = None
+    if view is None:
+        return lambda run: -term.count @ pointwise(rule, term.x, run.values)
+
+    def tabulate(x: Array) -> tuple[Array, Array]:
+        zeros = 0 * x[:, :1] + backend.array(np.zeros(view.size))
+        return backend.value_and_grad(lambda natural: view.log_density(natural)(x))(zeros)
+
+    def prepare() -> tuple[Array, ...]:
+        (base, table), own = tabulate(rule.points[:, 0]), tabulate(term.x)[1]
+        rows = backend.xp.sum(term.count)
+        return base + rule.log_weights[:, 0], table - term.count @ own / rows, rows[None]
+
+    base, table, rows = backend.compile(prepare)()
+    return lambda run: rows[0] * backend.logsumexp(table @ view.natural(run) + base)
+
+
 def pointwise(rule: Rule, x: Array, values: Values) -> Array:
     """The normalized log density of each row."""
     density: Conditional = rule.density.at(values)
     return density.log_density(x) - rule.log_normalizer(values)
 
 
-def exact_rule(
-    density: Conditional | None, values: Sequence[Values], rows: float, level: int = 0
-) -> Rule | None:
+def exact_rule(density: Conditional | None, values: Sequence[Values], rows: float, level: int = 0) -> Rule | None:
     """A rule that needs no draws, if there is one."""
     if density is None:
         return None

@@ -63,9 +63,7 @@ class Loss:
         self.program, self.structure, self.backend = program, structure, program.backend
         run, size = program.probe(0), len(program.start)
         if not size:
-            raise ScoreMatchingError(
-                "The model has nothing to estimate. Give it a param site or a latent site."
-            )
+            raise ScoreMatchingError("The model has nothing to estimate. Give it a param site or a latent site.")
         require_all_rows(run)
         self.units = find_units(run, structure.blocks, clusters)
         if size > MAX_PARAMETERS or size * sum(map(len, self.units)) > MAX_GRADIENTS:
@@ -105,9 +103,7 @@ class Loss:
         return [density_of(run, block) for block in self.structure.blocks]
 
     def describe(self) -> str:
-        return "; ".join(
-            term.describe(self.passes.stream.rows if self.passes else None) for term in self.terms
-        )
+        return "; ".join(term.describe(self.passes.stream.rows if self.passes else None) for term in self.terms)
 
     def total(self, run: Run) -> Array:
         return sum(term.total(run) for term in self.terms)

@@ -27,9 +27,7 @@ class Matched(ABC):
         program, host = self.program, self.program.host
         arguments = self.read(args, kwargs)
         held = {name: host.backend.array(host.backend.numpy(value)) for name, value in self.held.items()}
-        values = host.intercept(
-            lambda: arguments.call(program.model), self.structure.replaced, held, program.trees
-        )
+        values = host.intercept(lambda: arguments.call(program.model), self.structure.replaced, held, program.trees)
         host.library.factor("score_matching", -self.energy(arguments, {**values, **held}))
 
     @property
@@ -38,9 +36,7 @@ class Matched(ABC):
 
     def read(self, args: Any, kwargs: Any) -> Arguments:
         program = self.program
-        return Arguments.read(
-            program.backend, program.model, args, kwargs, keep_tables=program.arguments.keep_tables
-        )
+        return Arguments.read(program.backend, program.model, args, kwargs, keep_tables=program.arguments.keep_tables)
 
     @abstractmethod
     def energy(self, arguments: Arguments, values: Mapping[str, Array]) -> Array:
@@ -58,15 +54,11 @@ class Calibrated(Matched):
 
     rebuild: Function
 
-    def __init__(
-        self, program: Program, structure: Structure, calibration: Calibration, remedy: str | None
-    ) -> None:
+    def __init__(self, program: Program, structure: Structure, calibration: Calibration, remedy: str | None) -> None:
         super().__init__(program, structure)
         self.calibration, self.remedy = calibration, remedy
         self._shapes = {name: tuple(value.shape) for name, value in program.probe(0).values.items()}
-        self._data = {
-            name: program.backend.numpy(array).copy() for name, array in program.arguments.arrays.items()
-        }
+        self._data = {name: program.backend.numpy(array).copy() for name, array in program.arguments.arrays.items()}
 
     def __reduce__(self) -> Any:
         # Pyro pickles a model for its parallel chains. Compiled functions do not pickle, so start afresh.
@@ -90,23 +82,20 @@ class Calibrated(Matched):
                 ours, theirs = (a.ravel()[::step].astype(float) for a in (data, backend.numpy(given[name])))
                 same = np.allclose(ours, theirs, rtol=1e-6, atol=0, equal_nan=True)
         if not same:
-            raise ScoreMatchingError(
-                f"The arguments differ from those that the loss was calibrated on. {self.remedy}"
-            )
+            raise ScoreMatchingError(f"The arguments differ from those that the loss was calibrated on. {self.remedy}")
         return arguments
 
     def energy(self, arguments: Arguments, values: Mapping[str, Array]) -> Array:
         for name, shape in self._shapes.items():
             if tuple(np.shape(values[name])) != shape:
                 raise ScoreMatchingError(
-                    f"Site '{name}' has shape {tuple(np.shape(values[name]))}, but {shape} on the full data. Calibration "
-                    "needs each latent whole: do not vectorize particles or subsample it, or pass a number as calibration=."
+                    f"Site '{name}' has shape {tuple(np.shape(values[name]))}, but {shape} on the full data. "
+                    "Calibration needs each latent whole: do not vectorize particles or subsample it, or pass a "
+                    "number as calibration=."
                 )
         backend = self.program.backend
         with self.program.host.unvalidated():
-            return self._energy(
-                {name: backend.floating(backend.array(values[name])) for name in self._shapes}
-            )
+            return self._energy({name: backend.floating(backend.array(values[name])) for name in self._shapes})
 
     @cached_property
     def _energy(self) -> Function:

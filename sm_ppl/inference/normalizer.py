@@ -49,9 +49,7 @@ def log_normalizer(density: Conditional, rng: np.random.Generator, wanted: float
     if explorer.space.levels:
         return found
     # One step from a reference that matches the draws is far more precise, where its weights are tame.
-    reference = Reference.matching(
-        explorer.space, population.positions.reshape(-1, *population.positions.shape[2:])
-    )
+    reference = Reference.matching(explorer.space, population.positions.reshape(-1, *population.positions.shape[2:]))
     size, batches = max(1000, 20_000 // explorer.rows), list[np.ndarray]()
     while len(batches) * size * explorer.rows < _MAX_PROPOSALS:
         gaps = explorer.gaps(reference.draw(explorer.space, size, rng), reference)

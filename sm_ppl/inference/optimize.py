@@ -62,11 +62,7 @@ def minimize(
         decrement = np.square(gradient @ root).sum() / size
         null = spectrum.vectors[:, ~spectrum.nonzero]
         loose = np.square((null @ (gradient @ null)) * spectrum.scale) > 1e-18 * size
-        edge = (
-            constrained
-            & (np.abs(gradient) > 0.3 * np.abs(np.diag(matrix)))
-            & (np.abs(gradient) > 1e-14 * size)
-        )
+        edge = constrained & (np.abs(gradient) > 0.3 * np.abs(np.diag(matrix))) & (np.abs(gradient) > 1e-14 * size)
         close = decrement < 1e-9
         if decrement < tolerance or (close and (edge.any() or decrement > previous / 2)):
             return Minimum(point, float(value), not loose.any(), iteration, edge, loose)
@@ -80,10 +76,7 @@ def minimize(
                 continue
             new_matrix, new_size = curvature(point + step, slow)
             # A leap to a density so flat that nothing matters any more would be a dead end.
-            if (
-                np.isfinite(new_matrix).all()
-                and (np.abs(np.diag(new_matrix)) > 1e-3 * np.abs(np.diag(matrix))).any()
-            ):
+            if np.isfinite(new_matrix).all() and (np.abs(np.diag(new_matrix)) > 1e-3 * np.abs(np.diag(matrix))).any():
                 point, value, gradient, matrix, size = (
                     point + step,
                     new_value,

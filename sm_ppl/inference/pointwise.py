@@ -33,12 +33,10 @@ def log_likelihood(
     for block in structure.blocks:
         x, weight = block.rows(run)
         rule, offset, error = _rule(run, block, few, float(weight.sum()), rng)
-        values = map_draws(
-            backend, lambda v, rule=rule, x=x: {"": pointwise(rule, x, v)}, draws, rule.size + len(x)
-        )[""]
-        found[block.parts[0].name] = ((values - offset) * backend.numpy(weight)).reshape(
-            count, *block.row_shape(run)
-        )
+        values = map_draws(backend, lambda v, rule=rule, x=x: {"": pointwise(rule, x, v)}, draws, rule.size + len(x))[
+            ""
+        ]
+        found[block.parts[0].name] = ((values - offset) * backend.numpy(weight)).reshape(count, *block.row_shape(run))
         variance += error**2
 
     def ordinary(values: Mapping[str, Array]) -> dict[str, Array]:
@@ -47,9 +45,7 @@ def log_likelihood(
 
     found |= map_draws(backend, ordinary, draws, size) if others else {}
     error = float(np.sqrt(variance))
-    message = (
-        f"The error of log Z, times the number of rows, puts a standard error of {error:.2g} on the total"
-    )
+    message = f"The error of log Z, times the number of rows, puts a standard error of {error:.2g} on the total"
     if error > MAX_ERROR:
         raise ScoreMatchingError(f"{message} log likelihood, too much to compare models by. Use sm.compare.")
     if error > 1:

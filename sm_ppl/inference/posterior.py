@@ -86,9 +86,7 @@ class Posterior:
                 return -xp.reshape(self.potential(points[0, 0]), (1, 1))
             return -backend.vmap(self.potential)(points[:, 0])[:, None]
 
-        draws = run_chains(
-            self.program.host, Real(), log_density, np.array(start)[:, None], plan, rng, root[None]
-        )
+        draws = run_chains(self.program.host, Real(), log_density, np.array(start)[:, None], plan, rng, root[None])
         return draws, draws.positions[:, :: -(-plan.num_samples // 3), 0].reshape(-1, len(centre))
 
     def _laplace(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
@@ -105,7 +103,7 @@ class Posterior:
         root = (spectrum.vectors / np.sqrt(values)) @ (spectrum.vectors.T * spectrum.scale)
         root /= np.where(constrained, np.maximum(np.linalg.norm(root, axis=1) / 2, 1), 1)[:, None]
         # Far from a Gaussian, as under a shrinkage prior, the correlations at one point mislead everywhere else.
-        rises = [self._both(centre + root @ rng.standard_normal(len(centre)))[0] for _ in range(15)]
-        if np.median(np.nan_to_num(rises, nan=np.inf)) - self._both(centre)[0] < 5 + 2 * len(centre):
+        rises = [self._both(centre + root @ rng.standard_normal(len(centre)))[0] for _ in range(24)]
+        if np.sort(rises)[-4] - self._both(centre)[0] < 5 + len(centre):
             return centre, root
         return centre, np.diag(1 / np.sqrt(np.maximum(np.abs(np.diag(curvature)), constrained + 1e-12)))

@@ -29,15 +29,11 @@ _BLOCK = 10
 MAX_STEPS = 3000
 
 
-def predict(
-    program: Program, structure: Structure, draws: Values, rng: np.random.Generator, progress: Any
-) -> Values:
+def predict(program: Program, structure: Structure, draws: Values, rng: np.random.Generator, progress: Any) -> Values:
     """Draw all observed data, in the model's order. `draws` has its draws on the first axis."""
     count, run = len(next(iter(draws.values()))), program.run({})
     blocks = {name: block for block in structure.blocks if _needs_chains(run, block) for name in block.terms}
-    sites = [
-        site for site in run.of_kind("observed", "factor") if site.kind == "observed" or site.name in blocks
-    ]
+    sites = [site for site in run.of_kind("observed", "factor") if site.kind == "observed" or site.name in blocks]
     require_room(
         count * sum(prod(site.value.shape) for site in sites if site.name not in blocks)
         + count * sum(prod(block.rows(run).x.shape) for block in set(blocks.values())),
@@ -69,9 +65,7 @@ def _directly(program: Program, name: str, known: Values, rng: np.random.Generat
     return backend.numpy(program.host.map_random(draw, count, int(rng.integers(2**31)), values))
 
 
-def _by_chains(
-    program: Program, block: Block, known: Values, rng: np.random.Generator, progress: Any
-) -> Values:
+def _by_chains(program: Program, block: Block, known: Values, rng: np.random.Generator, progress: Any) -> Values:
     """One chain for each draw and row. A pilot on a few draws tunes them and gives them their starts."""
     backend, run, count = program.backend, program.run({}), len(next(iter(known.values())))
     data = backend.numpy(block.rows(run).x)
@@ -89,9 +83,7 @@ def _by_chains(
     starts = _by_weight(explorer, block, known, len(data)) if explorer.separated else None
 
     def log_density(x: Array, values: Mapping[str, Array]) -> Array:
-        return backend.vmap(lambda rows, one: block.log_density(program.run(one), masked=False)(rows))(
-            x, values
-        )
+        return backend.vmap(lambda rows, one: block.log_density(program.run(one), masked=False)(rows))(x, values)
 
     def place(index: np.ndarray, start: np.ndarray) -> None:
         chains.place(start, {name: backend.array(values[index]) for name, values in known.items()})
@@ -132,9 +124,7 @@ def _by_weight(explorer: Explorer, block: Block, known: Values, rows: int) -> Fu
 
     def starts(index: np.ndarray) -> np.ndarray:
         draws = {name: values[index] for name, values in known.items()}
-        found = map_draws(
-            backend, lambda values: {"": density.at(values).log_density(points)}, draws, pool.size
-        )[""]
+        found = map_draws(backend, lambda values: {"": density.at(values).log_density(points)}, draws, pool.size)[""]
         weights = softmax(found - base, 1)
         if np.mean(1 / np.square(weights).sum(1) < 20) > 0.02:
             raise ScoreMatchingError(
@@ -157,11 +147,7 @@ def _until_mixed(chains: Chains, block: Block) -> np.ndarray:
             moved |= record.get("accepted", moved[None]).any(0)
         position, previous, level = record["position"][-1], level, record["lp"][-1]
         drift = np.mean(np.sign(level - previous) * (np.abs(level - previous) > 1e-9))
-        if (
-            moved.mean() > 0.998
-            and abs(drift) < 0.01 + noise
-            and _correlation(start, position) < 0.03 + noise
-        ):
+        if moved.mean() > 0.998 and abs(drift) < 0.01 + noise and _correlation(start, position) < 0.03 + noise:
             return position
     raise ScoreMatchingError(
         f"{block.label}: the predictive chains did not mix in {MAX_STEPS} steps. The density has modes that come "
@@ -174,6 +160,4 @@ def _correlation(a: np.ndarray, b: np.ndarray) -> float:
     centre = np.median(a, axis=0) if len(a) > 100 else a.mean(0)
     a, b = (np.sign(x - centre) for x in (a, b))
     a, b = a - a.mean(0), b - b.mean(0)
-    return float(
-        ((a * b).sum((0, 1)) / np.maximum(np.sqrt((a * a).sum((0, 1)) * (b * b).sum((0, 1))), 1)).max()
-    )
+    return float(((a * b).sum((0, 1)) / np.maximum(np.sqrt((a * a).sum((0, 1)) * (b * b).sum((0, 1))), 1)).max())

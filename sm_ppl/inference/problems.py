@@ -49,15 +49,11 @@ def standardized(network: Network, x: np.ndarray, objective: Objective | None) -
             f"at least {_MIN_ROWS} rows."
         )
     if objective is None:
-        objective = (
-            Denoising(choose_sigmas(x, None)) if network.noise_conditional else default_objective(x.shape[1])
-        )
+        objective = Denoising(choose_sigmas(x, None)) if network.noise_conditional else default_objective(x.shape[1])
     objective = choose_objective(objective, network.block)
     sigmas = objective.sigmas if isinstance(objective, Denoising) else np.zeros(0)
     if network.noise_conditional and not len(sigmas):
-        raise ScoreMatchingError(
-            "A noise-conditional network is trained with objective=sm.Denoising(sigmas)."
-        )
+        raise ScoreMatchingError("A noise-conditional network is trained with objective=sm.Denoising(sigmas).")
     # Noise has one size in every column, and smooths even a constant one.
     variance = np.full(x.shape[1], x.var(0).mean()) if network.noise_conditional else x.var(0)
     scale = np.sqrt(variance + (sigmas[-1] ** 2 if len(sigmas) else 0))
@@ -80,15 +76,11 @@ def network_problem(network: Network, x: np.ndarray, objective: Objective) -> Pr
 
     def losses(weights: Weights, arrays: Any, noise: Array, forward: bool = False) -> Array:
         y, log_density = arrays["x"], partial(network.log_density_at, weights)
-        density = Density(
-            backend, block, block.support, log_density, scales.map(lambda v: backend.array(v, y))
-        )
+        density = Density(backend, block, block.support, log_density, scales.map(lambda v: backend.array(v, y)))
         density = replace(density, own_score=partial(network.score_at, weights), forward=forward)
         return objective.loss(density, y, noise) * float(units / block.width)
 
-    problem = Problem(
-        network.weights, {"x": x}, losses, lambda rows: objective.noise_shape(rows, block.width)
-    )
+    problem = Problem(network.weights, {"x": x}, losses, lambda rows: objective.noise_shape(rows, block.width))
     if isinstance(objective, Exact) and network.has_density:
         few = network.weights, {"x": backend.array(x[:4], network.like)}, backend.array(np.zeros(0))
         with suppress(NotImplementedError):
@@ -96,19 +88,15 @@ def network_problem(network: Network, x: np.ndarray, objective: Objective) -> Pr
                 backend.numpy(backend.compile(partial(losses, forward=each))(*few)) for each in (False, True)
             )
             if np.allclose(forward, general, rtol=1e-3, atol=1e-4 * np.abs(general).max()):
-                return problem._replace(losses=partial(losses, forward=True))
+                return problem._replace(losses=partial(losses, forward=True), passes=block.width)
     return problem
 
 
-def program_problem(
-    program: Program, structure: Structure, objective: Objective | None
-) -> tuple[Problem, str]:
+def program_problem(program: Program, structure: Structure, objective: Objective | None) -> tuple[Problem, str]:
     """The problem of an ordinary model that holds a network, and its objective's name."""
     run, block = program.probe(0), structure.blocks[0]
     arrays = row_arrays(program, structure)
-    others = [
-        site for site in run.of_kind("latent", "observed", "factor") if site.name not in structure.replaced
-    ]
+    others = [site for site in run.of_kind("latent", "observed", "factor") if site.name not in structure.replaced]
     if not arrays or others or len(structure.blocks) > 1:
         raise ScoreMatchingError(
             f"{block.label}: fit trains by minibatch only a model with one scored site, no priors, and its rows on "

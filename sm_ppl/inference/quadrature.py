@@ -36,9 +36,7 @@ class Rule:
 
     def log_terms(self, values: Values) -> Array:
         """Of shape (densities, nodes)."""
-        points = self.backend.xp.broadcast_to(
-            self.points, (len(self.points), self.rows, self.points.shape[2])
-        )
+        points = self.backend.xp.broadcast_to(self.points, (len(self.points), self.rows, self.points.shape[2]))
         return (self.density.at(values).log_density(points) + self.log_weights).T
 
     def log_normalizer(self, values: Values) -> Array:

@@ -40,10 +40,7 @@ def _find_linear(term: Term, run: Run, features: Function) -> InValues | None:
         zero, first, second, mixed = (features(values, x) for values in (0 * a, a, b, 0.01 * b - 1000 * a))
         expected = zero + 0.01 * (second - zero) - 1000 * (first - zero)
         size = np.abs(expected).mean(0) + 1000 * np.abs(zero)
-        if (
-            np.isfinite(expected).all()
-            and (np.abs(mixed - expected) <= 1e-10 * (size + np.abs(expected))).all()
-        ):
+        if np.isfinite(expected).all() and (np.abs(mixed - expected) <= 1e-10 * (size + np.abs(expected))).all():
             # Passes over parameters cost less than setting up passes over rows, until both are many.
             return (term.cost * view.size > BUDGET / 4 and Shared.find(run, term.block)) or view
     return None
@@ -79,11 +76,7 @@ class LinearTerm(Term):
     def chunks(self) -> Iterator[tuple[np.ndarray, ...]]:
         """Chunks of one size, so that they share a compilation. The rows that fill the last count zero."""
         x, noise, count = map(self.backend.numpy, (self.x, self.noise, self.count))
-        pieces = (
-            -(-len(x) * self.width * max(self.view.size, self.block.width) // BUDGET)
-            if self.view.portable
-            else 1
-        )
+        pieces = -(-len(x) * self.width * max(self.view.size, self.block.width) // BUDGET) if self.view.portable else 1
         size = -(-len(x) // pieces)
         for first in range(0, len(x), size):
             index = np.arange(first, first + size)
@@ -106,9 +99,7 @@ class LinearTerm(Term):
         raw, pull = backend.vjp(
             lambda e: self._raw(e, x, noise), 0 * x[:, :1] + backend.array(np.zeros(self.view.size))
         )
-        slopes = backend.vmap(lambda unit: pull(xp.broadcast_to(unit, raw.shape)))(
-            backend.array(np.eye(self.width))
-        )
+        slopes = backend.vmap(lambda unit: pull(xp.broadcast_to(unit, raw.shape)))(backend.array(np.eye(self.width)))
         return xp.concat([xp.permute_dims(slopes, (1, 0, 2)), raw[..., None]], axis=-1)
 
 
@@ -178,9 +169,7 @@ class QuadraticTerm(LinearTerm):
         if not self.view.portable:
             return super().row_gradients(point, step)
         jacobian, natural = self.natural_jacobian(point)
-        found = [
-            self.derivatives(natural + step @ jacobian, *chunk)[1] @ jacobian.T for chunk in self.chunks()
-        ]
+        found = [self.derivatives(natural + step @ jacobian, *chunk)[1] @ jacobian.T for chunk in self.chunks()]
         return np.concatenate(found)[: len(self.x)]
 
     def responses(self, point: np.ndarray, directions: np.ndarray) -> np.ndarray:

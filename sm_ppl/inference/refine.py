@@ -25,9 +25,7 @@ _MONTE_CARLO_ERROR = 0.15
 def refined(loss: Loss, rng: np.random.Generator, tick: Tick) -> Likelihood:
     """The likelihood: by a grid where one will do, and otherwise from draws near its peak."""
     if loss.clustered:
-        raise ScoreMatchingError(
-            "refine=True uses the likelihood of independent rows, so it takes no clusters=."
-        )
+        raise ScoreMatchingError("refine=True uses the likelihood of independent rows, so it takes no clusters=.")
     program = loss.program
     try:
         minimum = find_minimum(loss, tick)
@@ -52,17 +50,13 @@ def _by_draws(loss: Loss, point: np.ndarray, rng: np.random.Generator, tick: Tic
     multiple, rows = 10.0, [term.rows for term in loss.terms]
     for _ in range(_ROUNDS):
         # The last round needs about 50 draws for each row.
-        if any(
-            max(multiple, 50) * rows[i] * density.block.width > MAX_DRAWN for i, density in shared.items()
-        ):
+        if any(max(multiple, 50) * rows[i] * density.block.width > MAX_DRAWN for i, density in shared.items()):
             raise ScoreMatchingError(
                 f"{loss.label}: refine=True would need draws of more than {MAX_DRAWN:,} numbers to match this "
                 "many rows. Use fewer rows, or the calibrated answer without it."
             )
         for index, density in shared.items():
-            rules[index] = drawn_rule(
-                density, _values(loss, point), int(multiple * max(rows[index], 400)), rng
-            )
+            rules[index] = drawn_rule(density, _values(loss, point), int(multiple * max(rows[index], 400)), rng)
         likelihood = Likelihood(loss, [rules[index] for index in range(len(rows))], point)
         posterior, drawn = Posterior(loss, likelihood, jacobian=True), [(rules[i], rows[i]) for i in shared]
         step = posterior.mode(tick, 1e-4, 15).point - point
@@ -83,9 +77,7 @@ def _values(loss: Loss, point: np.ndarray) -> Values:
     return loss.program.at(loss.backend.array(point)).values
 
 
-def _trusted_step(
-    loss: Loss, rules: list[Rule], point: np.ndarray, step: np.ndarray
-) -> tuple[np.ndarray, float]:
+def _trusted_step(loss: Loss, rules: list[Rule], point: np.ndarray, step: np.ndarray) -> tuple[np.ndarray, float]:
     """As much of `step` as the draws can speak for, and the share of them that the whole of it would keep."""
     shares = []
     for halving in range(40):

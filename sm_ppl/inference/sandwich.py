@@ -58,21 +58,13 @@ def find_sandwich(loss: Loss, minimum: Minimum, method: str) -> Sandwich:
     if not minimum.quadratic and not minimum.edge.any():
         bread = root.T @ loss.hessian(anchor) @ root
         if not np.linalg.eigvalsh(bread).min() > 0:
-            raise Uncalibrated(
-                f"{loss.label}: the optimizer converged to a saddle. Start elsewhere with init=."
-            )
-    return Sandwich(
-        anchor, spectrum, centre, _covariance(bread, meat.matrix, method), meat.method, meat.freedom
-    )
+            raise Uncalibrated(f"{loss.label}: the optimizer converged to a saddle. Start elsewhere with init=.")
+    return Sandwich(anchor, spectrum, centre, _covariance(bread, meat.matrix, method), meat.method, meat.freedom)
 
 
 def _covariance(bread: np.ndarray, meat: np.ndarray, method: str) -> np.ndarray:
     inverse = np.linalg.inv(bread)
-    return (
-        inverse * np.trace(inverse @ meat) / len(meat)
-        if method == "temperature"
-        else inverse @ meat @ inverse
-    )
+    return inverse * np.trace(inverse @ meat) / len(meat) if method == "temperature" else inverse @ meat @ inverse
 
 
 def _over_all_rows(loss: Loss, passes: Passes, pilot: Minimum, method: str) -> Sandwich:
@@ -81,9 +73,7 @@ def _over_all_rows(loss: Loss, passes: Passes, pilot: Minimum, method: str) -> S
     root, size = Spectrum.of(gram).inverse_root, share * (features @ features + len(loss.units[0]))
     guide = share * gram @ root @ root.T @ loss.hessian(pilot.point) @ root @ root.T @ gram
     constrained = loss.program.flags("constrained")
-    found = minimize(
-        passes.value_and_grad, lambda *_: (guide, size), pilot.point, constrained, lambda _: None
-    )
+    found = minimize(passes.value_and_grad, lambda *_: (guide, size), pilot.point, constrained, lambda _: None)
     spectrum, rows = Spectrum.of(loss.gram(found.point)[0]), passes.stream.rows
     root = spectrum.inverse_root
     if not found.converged or found.edge.any():
@@ -92,13 +82,9 @@ def _over_all_rows(loss: Loss, passes: Passes, pilot: Minimum, method: str) -> S
             "missing covariates, or a parameter may lie on an edge or rest on very few rows. Pass a part of the "
             "data that fits in memory."
         )
-    bread, meat = (
-        root.T @ matrix @ root for matrix in (passes.hessian(found.point), passes.meat(found.point))
-    )
+    bread, meat = (root.T @ matrix @ root for matrix in (passes.hessian(found.point), passes.meat(found.point)))
     covariance = _covariance(bread, meat * rows / (rows - len(meat)), method)
-    return Sandwich(
-        found.point, spectrum, np.zeros(len(meat)), covariance, method.replace("auto", "sandwich"), rows
-    )
+    return Sandwich(found.point, spectrum, np.zeros(len(meat)), covariance, method.replace("auto", "sandwich"), rows)
 
 
 def _require_finite_estimate(loss: Loss, anchor: np.ndarray) -> None:

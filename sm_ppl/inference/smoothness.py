@@ -48,9 +48,7 @@ class Smoothness:
         term, x = self.term, self.x[0][self.counts]
         ends = np.stack([x.min(0), x.max(0)]) + np.outer([-0.25, 0.25], term.scales.spread)
         chosen = self.rng.choice(np.flatnonzero(self.smooth), self.x.shape[:2])[..., None]
-        moved = np.where(
-            chosen == np.arange(x.shape[1]), ends[self.rng.integers(2, size=self.x.shape[:2])], self.x
-        )
+        moved = np.where(chosen == np.arange(x.shape[1]), ends[self.rng.integers(2, size=self.x.shape[:2])], self.x)
         value, slope, _ = self._along(point, moved, self.shift, np.zeros(self.x.shape[:2]))
         ended = ~(value > -np.inf) if self.has_values else np.isnan(slope)
         if (ended := ended & self._inside(moved)).any():
@@ -141,9 +139,7 @@ class Smoothness:
             log_density = term.block.log_density(term.program.at(point))
 
             def one(start: Array, shift: Array, t: Array) -> Array:
-                both = backend.value_and_grad(
-                    lambda s: log_density(self._project(start + s[:, None] * shift))
-                )
+                both = backend.value_and_grad(lambda s: log_density(self._project(start + s[:, None] * shift)))
                 (value, slope), pull = backend.vjp(both, t)
                 return xp.stack([value + 0 * t, slope, pull((xp.zeros_like(value), xp.ones_like(t)))])
 

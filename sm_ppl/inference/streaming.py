@@ -102,8 +102,7 @@ class Passes:
 
         def row(point: Array, *columns: Array) -> Array:
             return sum(
-                xp.sum(xp.sqrt(count) * losses)
-                for count, losses in parts(point, tuple(a[None] for a in columns))
+                xp.sum(xp.sqrt(count) * losses) for count, losses in parts(point, tuple(a[None] for a in columns))
             )
 
         def meat(point: Array, counts: Array, *columns: Array) -> tuple[Array]:
@@ -113,9 +112,7 @@ class Passes:
         def linearized(point: Array, *rest: Array) -> tuple[Function, Array]:
             return backend.vjp(lambda p: backend.grad(total)(p, *rest), point)[::-1]
 
-        both, squares = (
-            backend.on_numpy(backend.compile(each)) for each in (backend.value_and_grad(total), meat)
-        )
+        both, squares = (backend.on_numpy(backend.compile(each)) for each in (backend.value_and_grad(total), meat))
         return both, Columns(backend, linearized, BUDGET // 4), squares
 
     def _size(self, cost: int) -> int:
@@ -137,17 +134,13 @@ class Passes:
     def _over_rows(self, block: Block, function: Function, size: int) -> list[np.ndarray]:
         """Sum ``function(x, count)``. The first pass over a block also checks its rows."""
         backend, start = self.backend, self.backend.array(self.program.start)
-        read = backend.on_numpy(
-            backend.compile(lambda *columns: tuple(block.rows(self._run(start, columns))))
-        )
+        read = backend.on_numpy(backend.compile(lambda *columns: tuple(block.rows(self._run(start, columns)))))
         checked, self._checked = block.label in self._checked, self._checked | {block.label}
 
         def chunk(columns: list[np.ndarray], counts: np.ndarray, first: int) -> Any:
             columns = list(map(_widened, columns))
             x, count = read(*columns)
-            if not checked and not (
-                np.isfinite(x).all() and block.support.contains(backend, x)[count > 0].all()
-            ):
+            if not checked and not (np.isfinite(x).all() and block.support.contains(backend, x)[count > 0].all()):
                 try:
                     require_valid_rows(self._run(start, columns), block)
                 except ScoreMatchingError as error:

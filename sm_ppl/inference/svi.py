@@ -78,9 +78,7 @@ class ScoreMatchingLossBase:
         """The model whose ELBO this loss is."""
         if self._matched is None or self._matched.program.model != model:
             with self.host.isolated():
-                self._matched = self._prepare(
-                    model, args if self.full_args is None else self.full_args, kwargs
-                )
+                self._matched = self._prepare(model, args if self.full_args is None else self.full_args, kwargs)
         return self._matched
 
     def _prepare(self, model: Any, args: Any, kwargs: Any) -> Matched:
@@ -95,23 +93,17 @@ class ScoreMatchingLossBase:
         except ScoreMatchingError as error:
             program, structure, whole = *self._bind_batch(model, args, kwargs, error), False
         if not program.parameters:
-            raise ScoreMatchingError(
-                "The model has nothing to estimate. Give it a param site or a latent site."
-            )
+            raise ScoreMatchingError("The model has nothing to estimate. Give it a param site or a latent site.")
         latent, weight = program.flags("latent").any(), self.calibration
         if latent and self.calibration in ("auto", "sandwich"):
             if not whole:
-                raise ScoreMatchingError(
-                    f"A posterior cannot be calibrated on one batch of the rows. {_REMEDY}"
-                )
+                raise ScoreMatchingError(f"A posterior cannot be calibrated on one batch of the rows. {_REMEDY}")
             loss = Loss(program, structure, self.objective, self.clusters, rng)
             remedy = _REMEDY if self.full_args is None else None
             return Calibrated(program, structure, calibrate(loss, self.calibration, lambda _: None), remedy)
         if latent and self.calibration == "temperature":
             loss = Loss(program, structure, self.objective, self.clusters, rng)
-            weight = Adjusted(
-                loss, find_sandwich(loss, find_minimum(loss, lambda _: None), "temperature")
-            ).temperature
+            weight = Adjusted(loss, find_sandwich(loss, find_minimum(loss, lambda _: None), "temperature")).temperature
         terms = checked_terms(program, structure, self.objective, rng)
         return Direct(program, structure, terms, 1.0 if isinstance(weight, str) else float(weight))
 
@@ -138,11 +130,7 @@ class ScoreMatchingLossBase:
             args, kwargs = given.with_arrays(stand_ins).call(lambda *args, **kwargs: (args, kwargs))
             program, structure = self._bind(model, args, kwargs, subsample=True)
             objectives = [choose_objective(self.objective, block) for block in structure.blocks]
-            weight = (
-                self.calibration
-                if program.flags("latent").any() or not isinstance(self.calibration, str)
-                else 1.0
-            )
+            weight = self.calibration if program.flags("latent").any() or not isinstance(self.calibration, str) else 1.0
             if not isinstance(weight, str) and not any(objective.uses_scales for objective in objectives):
                 run = program.probe(0)
                 terms = [

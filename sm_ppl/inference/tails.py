@@ -104,11 +104,7 @@ class _Rays:
             everywhere = each is u and (power[oblique] < len(free)).all()
             slow = (power < (len(free) if everywhere else 1) + 0.005) & (close > near - 17 * len(free) ** 0.5)
             lasting = ~(farthest < farther - (len(free) + 0.1) * np.log(1e18))
-            if (
-                found := (slow | ((power < -0.1) & np.isfinite(far)) | (far == np.inf))
-                & lasting
-                & each.any(1)
-            ).any():
+            if (found := (slow | ((power < -0.1) & np.isfinite(far)) | (far == np.inf)) & lasting & each.any(1)).any():
                 return _along(each[found][0])
         return None
 

@@ -79,9 +79,7 @@ class Term:
         """`features` with the curvature at `point`, which makes them linear in the log density."""
         if self.objective.quadratic:
             return self.features
-        at = self.backend.compile(lambda point: self.raw_features(self.program.at(point)))(
-            self.backend.array(point)
-        )
+        at = self.backend.compile(lambda point: self.raw_features(self.program.at(point)))(self.backend.array(point))
         return lambda run: self.weigh(self.whiten(self.raw_features(run), at))
 
     def gaussian_features(self) -> Array:
@@ -90,9 +88,7 @@ class Term:
             return None
         centre, spread, _ = self.scales.map(self.backend.array)
         density = self.density(lambda x: -(((x - centre) / spread) ** 2) / 2)
-        return self.backend.compile(
-            lambda: self.weigh(self.objective.features(density, self.x, self.noise))
-        )()
+        return self.backend.compile(lambda: self.weigh(self.objective.features(density, self.x, self.noise)))()
 
     def row_losses(self, run: Run) -> np.ndarray:
         return self.backend.numpy(self.backend.compile(lambda: self.losses(run))())
@@ -140,9 +136,7 @@ class Term:
     @cached_property
     def _feature_columns(self) -> Columns:
         cost = len(self.x) * self.block.width**2
-        return Columns(
-            self.backend, lambda point: self.backend.linearize(self._row_features, point)[::-1], cost
-        )
+        return Columns(self.backend, lambda point: self.backend.linearize(self._row_features, point)[::-1], cost)
 
     @cached_property
     def _row_gradients(self) -> Columns:

@@ -16,15 +16,24 @@ NUM_STEPS = 4000
 _ROUND = 100
 _PATIENCE = 10
 _HELD_OUT = 2048
+_PIECE = 1200
 
 
 class Problem(NamedTuple):
-    """``losses(weights, arrays, noise)`` gives a value for each row of `arrays`, of order one."""
+    """``losses(weights, arrays, noise)`` gives a value for each row of `arrays`, of order one.
+
+    `passes` is how many copies of a row's activations the loss carries.
+    """
 
     weights: Weights
     arrays: Arrays
     losses: Callable[[Weights, Any, Array], Array]
     noise_shape: Callable[[int], tuple[int, ...]]
+    passes: int = 1
+
+    def pieces(self, rows: int) -> int:
+        """The most that divide a batch and leave each some thousand rows of activations."""
+        return max(count for count in range(1, max(rows * self.passes // _PIECE, 1) + 1) if not rows % count)
 
 
 @dataclass(frozen=True)
@@ -60,9 +69,7 @@ class Progress:
 
     @property
     def stalled(self) -> bool:
-        return (
-            len(self.history) > _PATIENCE and len(self.history) - int(self.history[:, 2].argmin()) > _PATIENCE
-        )
+        return len(self.history) > _PATIENCE and len(self.history) - int(self.history[:, 2].argmin()) > _PATIENCE
 
 
 def train(
@@ -95,7 +102,7 @@ def train(
     ]
     evaluate, descent = (
         backend.compile(mean_loss),
-        backend.descent(mean_loss, problem.weights, schedule.optimizer),
+        backend.descent(mean_loss, problem.weights, schedule.optimizer, problem.pieces(size)),
     )
     if now.state:
         descent.restore(now.state)
@@ -105,12 +112,8 @@ def train(
         if now.stalled and schedule.num_steps is None:
             break
         rng, losses = np.random.default_rng([seed, first + 1]), []
-        for step in np.split(
-            np.arange(first, last := min(first + _ROUND, steps)), range(piece, last - first, piece)
-        ):
-            rates = (
-                np.minimum((step + 1) / min(100, 1 + steps / 10), 1) * (1 + np.cos(np.pi * step / steps)) / 2
-            )
+        for step in np.split(np.arange(first, last := min(first + _ROUND, steps)), range(piece, last - first, piece)):
+            rates = np.minimum((step + 1) / min(100, 1 + steps / 10), 1) * (1 + np.cos(np.pi * step / steps)) / 2
             index = kept[rng.integers(len(kept), size=(len(step), size))]
             losses.append(descent.run(rates, np.maximum(9 / (10 + step), 0.005), batches(index, rng)))
         score = np.mean([backend.numpy(evaluate(descent.average, *test)) for test in tests])
@@ -121,10 +124,6 @@ def train(
                 "or look for a log, root or norm at zero in the network."
             )
         improved = score <= history[:, 2].min()
-        best = (
-            {name: np.array(backend.numpy(w)) for name, w in descent.average.items()}
-            if improved
-            else now.best
-        )
+        best = {name: np.array(backend.numpy(w)) for name, w in descent.average.items()} if improved else now.best
         report(now := Progress(history, best, descent.state()))
     return now

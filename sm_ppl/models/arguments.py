@@ -116,9 +116,7 @@ def _descend(visit: Callable[[str, Any], Any], name: str, value: Any) -> Any:
 
 def _positional_names(model: Any, count: int) -> list[str]:
     if not callable(model):
-        raise ScoreMatchingError(
-            f"The model must be callable, not {type(model).__name__}. Its data comes after it."
-        )
+        raise ScoreMatchingError(f"The model must be callable, not {type(model).__name__}. Its data comes after it.")
     # The hosts' handlers wrap a model in `fn` or a partial, and torch modules in `forward`.
     inner = getattr(model, "fn", None) or next(filter(callable, getattr(model, "args", ())[1:]), None)
     if inner is not None:

@@ -16,9 +16,7 @@ def row_arrays(program: Program, structure: Structure) -> Arrays:
     run, backend = program.probe(0), program.backend
     shapes = {block.row_shape(run) for block in structure.blocks}
     count = next(iter(shapes))[0]
-    arrays = {
-        name: backend.numpy(a) for name, a in program.arguments.arrays.items() if a.shape[:1] == (count,)
-    }
+    arrays = {name: backend.numpy(a) for name, a in program.arguments.arrays.items() if a.shape[:1] == (count,)}
     if shapes != {(count,)} or count < 8 or any(block.summed for block in structure.blocks):
         return {}
 
@@ -26,9 +24,7 @@ def row_arrays(program: Program, structure: Structure) -> Arrays:
         """Each row's data, count and density, and all that does not belong to a row."""
         rows = [(*block.rows(run), block.log_density(run)(block.rows(run).x)) for block in structure.blocks]
         rest = backend.numpy(structure.log_rest(run))
-        return np.column_stack(
-            [*(backend.numpy(a) for each in rows for a in each), np.full(len(rows[0][0]), rest)]
-        )
+        return np.column_stack([*(backend.numpy(a) for each in rows for a in each), np.full(len(rows[0][0]), rest)])
 
     # The model may hold its rows or their number itself, standardize over them, or have a latent for each.
     index = np.arange(0, count, max(2, count // 64))

@@ -68,9 +68,7 @@ class Block:
 
     def row_shape(self, run: Run) -> tuple[int, ...]:
         part = self.parts[0]
-        shape = (
-            run.sites[part.name].value if part.is_site else run.program.arguments.arrays[part.name]
-        ).shape
+        shape = (run.sites[part.name].value if part.is_site else run.program.arguments.arrays[part.name]).shape
         return tuple(shape[: len(shape) - len(part.event_shape)])
 
     def join(self, xp: Any, values: Mapping[str, Array]) -> Array:
@@ -91,9 +89,7 @@ class Block:
     def export(self, x: np.ndarray, batch: tuple[int, ...]) -> dict[str, np.ndarray]:
         """`split`, with the parts that are discrete as integers."""
         discrete = self.split(self.support.discrete(self.width), ())
-        return {
-            name: v.astype(int) if discrete[name].all() else v for name, v in self.split(x, batch).items()
-        }
+        return {name: v.astype(int) if discrete[name].all() else v for name, v in self.split(x, batch).items()}
 
     def kept(self, run: Run) -> Array:
         """Which entries are not masked, as a matrix, or None if all count."""
@@ -127,9 +123,7 @@ class Block:
         if kept is None:
             return Rows(x, count)
         first = xp.take_along_axis(x, xp.argmax(backend.floating(kept), axis=0)[None], axis=0)
-        return Rows(
-            xp.where(kept, x, xp.where(xp.isfinite(first), first, 0.5)), count * xp.any(kept, axis=-1)
-        )
+        return Rows(xp.where(kept, x, xp.where(xp.isfinite(first), first, 0.5)), count * xp.any(kept, axis=-1))
 
     def lead(self, run: Run) -> Site:
         """The term whose scale weighs the rows."""
@@ -157,9 +151,7 @@ class Block:
                 if not site.flat:
                     term = site.log_prob(run.program.backend, values.get(name), masked)
                     term = term if name == lead.name else term * (site.scale / lead.scale)
-                    total = total + (
-                        xp.sum(term) if self.summed else xp.sum(term.reshape(len(x), -1), axis=-1)
-                    )
+                    total = total + (xp.sum(term) if self.summed else xp.sum(term.reshape(len(x), -1), axis=-1))
             return total
 
         return log_density
@@ -168,9 +160,7 @@ class Block:
 def _by_row(xp: Any, reduction: Function, array: Array, site: Site, rows: tuple[int, ...]) -> Array:
     """One value for each row, from an array that broadcasts against a site's batch."""
     if array.ndim:
-        shape = (
-            site.shape if array.ndim > len(site.distribution.batch_shape) else site.distribution.batch_shape
-        )
+        shape = site.shape if array.ndim > len(site.distribution.batch_shape) else site.distribution.batch_shape
         array = xp.broadcast_to(array, np.broadcast_shapes(array.shape, tuple(shape)))
     if prod(array.shape) == 1:
         return xp.broadcast_to(xp.reshape(array, ()), (prod(rows),))

@@ -75,9 +75,7 @@ class Conditional:
         """How each row's log density changes between a few points, without the masked rows."""
         backend, (x, count) = self.backend, self.block.rows(run)
         function = self.block.log_density(run, masked=False)
-        function = backend.on_numpy(
-            backend.compile(backend.grad(function) if self.block.summed else function)
-        )
+        function = backend.on_numpy(backend.compile(backend.grad(function) if self.block.summed else function))
         points = self.points[np.linspace(0, len(self.points) - 1, 8).astype(int)]
         points = self.block.support.near(backend, points, np.random.default_rng(0))
         values = np.stack([function(np.broadcast_to(point, x.shape)) for point in points], 1)
@@ -94,9 +92,7 @@ class Conditional:
             return self.run
         first = int(np.argmax(self.backend.numpy(self.block.rows(self.run).count) > 0))
         index = tuple(slice(i, i + 1) for i in np.unravel_index(first, rows))
-        arrays = {
-            name: a[index] for name, a in program.arguments.arrays.items() if a.shape[: len(rows)] == rows
-        }
+        arrays = {name: a[index] for name, a in program.arguments.arrays.items() if a.shape[: len(rows)] == rows}
         # The model may hold its data or the number of rows itself, and then fails or keeps its rows.
         with suppress(ScoreMatchingError), program.explaining("One row"):
             run = program.with_arrays(arrays).run(self.run.values)

@@ -4,22 +4,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from sm_ppl.backends import Array, Backend, Function
+from sm_ppl.backends import Array, Backend, Function, Nuts
 from sm_ppl.models.site import Site
 
 Choose = Callable[[Site], Array]
 """Gives the value of a param, sample or plate site, or None to leave it to the host."""
-
-
-class Nuts(NamedTuple):
-    warmup: int
-    draws: int
-    target_accept: float
-    seed: int
 
 
 @dataclass(frozen=True)
@@ -47,9 +40,7 @@ class Host(ABC):
         """Work in float64 and without validation, then put back all of the host's global state."""
 
     @abstractmethod
-    def run(
-        self, call: Callable[[], Any], choose: Choose, trees: dict[str, Any], seed: Any = 0
-    ) -> dict[str, Site]:
+    def run(self, call: Callable[[], Any], choose: Choose, trees: dict[str, Any], seed: Any = 0) -> dict[str, Site]:
         """Run a model unseen by outer handlers. Plates that `choose` leaves alone are not subsampled.
 
         A param that is a pytree becomes a site for each leaf. `trees` keeps what later runs need to know of

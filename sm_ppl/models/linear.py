@@ -60,9 +60,7 @@ class Declared(Linear):
         )
 
         def probe() -> tuple[Array, ...]:
-            return *(view.log_density(natural)(x[-16:]) for view in views), views[0].log_density(natural)(
-                x[-1:]
-            )
+            return *(view.log_density(natural)(x[-16:]) for view in views), views[0].log_density(natural)(x[-1:])
 
         # The statistics and the base measure may close over latents or covariates.
         with suppress(ScoreMatchingError), program.explaining("A few rows"):

@@ -33,9 +33,7 @@ class Network(ScoreModel):
         The rows that it was trained on, where they are known.
     """
 
-    def __init__(
-        self, host: Host, network: Any, example: Any, gives_score: bool, noise_conditional: bool
-    ) -> None:
+    def __init__(self, host: Host, network: Any, example: Any, gives_score: bool, noise_conditional: bool) -> None:
         super().__init__(host)
         backend, example = host.backend, host.backend.numpy(example).astype(float)
         self.block = Block((Part("x", example.shape, support=Real()),), (), Real())
@@ -46,9 +44,7 @@ class Network(ScoreModel):
         with Program(host, network, Arguments((), {}, {"example": rows[0]})).explaining("The network"):
             if isinstance(network, Architecture):
                 if network.gives_score != gives_score or (noise_conditional and not gives_score):
-                    raise ScoreMatchingError(
-                        "use from_energy(EnergyMLP(), ...) or from_score(ScoreMLP(), ...)."
-                    )
+                    raise ScoreMatchingError("use from_energy(EnergyMLP(), ...) or from_score(ScoreMLP(), ...).")
                 module, self.noise_conditional = network.module(backend, example.size), gives_score
             else:
                 inputs = (rows, backend.array(np.ones(3)))[: 1 + noise_conditional]
@@ -84,17 +80,13 @@ class Network(ScoreModel):
         with self.host.isolated():
             value = self.host.backend.numpy(self._points(x, self.block.parts)["x"])
         if value.ndim != len(self.block.parts[0].event_shape) + 1:
-            raise ScoreMatchingError(
-                f"Site 'x' must have its rows on one leading axis, but has shape {value.shape}."
-            )
+            raise ScoreMatchingError(f"Site 'x' must have its rows on one leading axis, but has shape {value.shape}.")
         return value.reshape(len(value), self.block.width)
 
     def log_density_at(self, weights: Weights, x: Array, sigma: Array = None) -> Array:
         """For a matrix of rows."""
         if not self.has_density:
-            raise ScoreMatchingError(
-                "Site 'x' has a network that gives a score but no density. Use from_energy."
-            )
+            raise ScoreMatchingError("Site 'x' has a network that gives a score but no density. Use from_energy.")
         return -self._output(weights, x, sigma)
 
     def score_at(self, weights: Weights, x: Array, sigma: Array = None) -> Array:
@@ -123,9 +115,7 @@ class Network(ScoreModel):
         noise = np.random.default_rng(0).standard_normal((64, self.block.width))
         points = self.shift + self.scale * noise if self.trained else self.example[None]
         log_density, score = (partial(each, self.weights) for each in (self.log_density_at, self.score_at))
-        return Standalone(
-            self.host.backend, self.block, points if self.data is None else self.data, log_density, score
-        )
+        return Standalone(self.host.backend, self.block, points if self.data is None else self.data, log_density, score)
 
     def _output(self, weights: Weights, x: Array, sigma: Array) -> Array:
         backend, shape = self.host.backend, self.block.parts[0].event_shape

@@ -24,9 +24,7 @@ class Potential(ScoreModel):
         super().__init__(host)
         self._potential, self._by_name = potential_fn, isinstance(example, Mapping)
         if params is not None and not isinstance(params, Mapping):
-            raise ScoreMatchingError(
-                "params must be a dict of starting values, (value, constraint) pairs or priors."
-            )
+            raise ScoreMatchingError("params must be a dict of starting values, (value, constraint) pairs or priors.")
         self._params = params and {name: self._read_entry(name, entry) for name, entry in params.items()}
         self.example = {}
         for name, value in (example if self._by_name else {"x": example}).items():
@@ -34,9 +32,7 @@ class Potential(ScoreModel):
         if isinstance(support, Mapping):
             require_known("support", support, list(self.example))
         self._parts = tuple(Part(name, value.shape[1:]) for name, value in self.example.items())
-        self._supports = [
-            support.get(name) if isinstance(support, Mapping) else support for name in self.example
-        ]
+        self._supports = [support.get(name) if isinstance(support, Mapping) else support for name in self.example]
 
     def __call__(self, x: Any) -> None:
         params = {name: self._declare(name, entry) for name, entry in (self._params or {}).items()}
@@ -47,9 +43,7 @@ class Potential(ScoreModel):
             with self.host.hidden():
                 energy = self._potential(z) if self._params is None else self._potential(z, params)
             if np.prod(getattr(energy, "shape", 0)) != 1:
-                raise ScoreMatchingError(
-                    "potential_fn must return a single value, as an array, for a single point."
-                )
+                raise ScoreMatchingError("potential_fn must return a single value, as an array, for a single point.")
             return -energy.reshape(())
 
         self._observe(x, self._parts, self._supports, self.host.backend.vmap(log_density))
@@ -73,14 +67,10 @@ class Potential(ScoreModel):
         if hasattr(entry, "log_prob"):
             return entry.to_event(len(entry.batch_shape))
         constrained = isinstance(entry, tuple) and hasattr(entry[-1], "check")
-        value, constraint = (
-            entry if constrained else (entry, self.host.library.distributions.constraints.real)
-        )
+        value, constraint = entry if constrained else (entry, self.host.library.distributions.constraints.real)
         value = self.host.backend.numpy(value)
         if value.dtype.kind not in "biuf":
-            raise ScoreMatchingError(
-                f"params['{name}'] must be an array, a (value, constraint) pair or a prior."
-            )
+            raise ScoreMatchingError(f"params['{name}'] must be an array, a (value, constraint) pair or a prior.")
         return value.astype(float), constraint
 
     def _declare(self, name: str, entry: Any) -> Array:

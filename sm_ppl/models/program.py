@@ -182,9 +182,7 @@ class Program:
         value = as_array(self.backend, site.value, site.name)
         value = as_array(self.backend, np.asarray(site.value), site.name) if value is None else value
         if value is None:
-            raise ScoreMatchingError(
-                f"the data of site '{site.name}' is not numeric. Convert or drop its text."
-            )
+            raise ScoreMatchingError(f"the data of site '{site.name}' is not numeric. Convert or drop its text.")
         # Integers stay so where the model may index with them.
         discrete = not site.unnormalized and site.distribution.support.is_discrete
         return self.backend.array(value) if discrete else self.backend.floating(self.backend.array(value))
@@ -198,9 +196,7 @@ class Program:
                 "Sum a discrete latent out, or write a direction as a real vector divided by its norm."
             ) from None
 
-    def _discover(
-        self, init: Mapping[str, Array], drawn: Collection[str] | None, subsample: bool
-    ) -> "Program":
+    def _discover(self, init: Mapping[str, Array], drawn: Collection[str] | None, subsample: bool) -> "Program":
         backend, values = self.backend, dict[str, Array]()
         parameters: list[Parameter] = []
         starts = [np.zeros(0)]
@@ -221,21 +217,13 @@ class Program:
                 unobserved.append(site.name)
                 return _typical(backend, site) if site.unnormalized or site.flat else None
             if site.kind == "latent" and site.unnormalized:
-                raise ScoreMatchingError(
-                    f"site '{site.name}' is unnormalized but has no data. Pass it with obs=."
-                )
+                raise ScoreMatchingError(f"site '{site.name}' is unnormalized but has no data. Pass it with obs=.")
             transform = self._transform(site)
             given = init.get(site.name, site.value)
-            free = (
-                _central(backend, site, transform)
-                if given is None
-                else transform.inv(self._given(site, given))
-            )
+            free = _central(backend, site, transform) if given is None else transform.inv(self._given(site, given))
             starts.append(backend.numpy(free).ravel())
             if not np.isfinite(starts[-1]).all():
-                raise ScoreMatchingError(
-                    f"site '{site.name}' starts on or past the edge of its constraint. Set init=."
-                )
+                raise ScoreMatchingError(f"site '{site.name}' starts on or past the edge of its constraint. Set init=.")
             end = sum(map(len, starts))
             place = slice(end - len(starts[-1]), end)
             parameters.append(
@@ -272,9 +260,7 @@ class Program:
         array = self.backend.numpy(value)
         shape = site.shape if site.kind == "latent" else np.shape(array if site.value is None else site.value)
         if array.ndim and array.shape != tuple(shape):
-            raise ScoreMatchingError(
-                f"site '{site.name}' has shape {tuple(shape)}, but was given {array.shape}."
-            )
+            raise ScoreMatchingError(f"site '{site.name}' has shape {tuple(shape)}, but was given {array.shape}.")
         given = self.backend.array(np.broadcast_to(array, shape).astype(float))
         if not (np.isfinite(array).all() and self.backend.numpy(site.constraint.check(given)).all()):
             raise ScoreMatchingError(

@@ -106,13 +106,8 @@ class ScoreModel(ABC):
         values = {}
         for part in parts:
             given = x[part.name] if by_name else x
-            value = as_array(
-                backend, given if hasattr(given, "ndim") and given.ndim else np.asarray(given), part.name
-            )
-            if (
-                value is None
-                or tuple(value.shape[max(value.ndim - len(part.event_shape), 0) :]) != part.event_shape
-            ):
+            value = as_array(backend, given if hasattr(given, "ndim") and given.ndim else np.asarray(given), part.name)
+            if value is None or tuple(value.shape[max(value.ndim - len(part.event_shape), 0) :]) != part.event_shape:
                 raise ScoreMatchingError(
                     f"Site '{part.name}' takes numeric rows of shape {part.event_shape}, but got {np.shape(given)}."
                 )

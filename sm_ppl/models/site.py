@@ -109,16 +109,10 @@ class Site:
         xp, distribution = backend.xp, self.distribution if masked or self.mask is None else self.base
         value = self.value if value is None else value
         # The hosts' densities are written for floats, even those of counts.
-        value = (
-            xp.astype(value, xp.int32)
-            if "Categorical" in type(self.base).__name__
-            else backend.floating(value)
-        )
+        value = xp.astype(value, xp.int32) if "Categorical" in type(self.base).__name__ else backend.floating(value)
         with permitted(self.unnormalized):
             result = self.evaluate(distribution.log_prob, value)
-        return (
-            xp.where(self.handler_mask, result, 0.0) if masked and self.handler_mask is not None else result
-        )
+        return xp.where(self.handler_mask, result, 0.0) if masked and self.handler_mask is not None else result
 
     def support(self, backend: Backend, event_shape: tuple[int, ...]) -> Support:
         return _support(backend, self.base, event_shape)

@@ -32,9 +32,7 @@ class Stream:
         self.backend, self.args = backend, [backend.local(arg) for arg in args]
         self.loader = next((i for i, arg in enumerate(args) if _is_loader(arg)), None)
         if self.loader is not None and isinstance(args[self.loader], Iterator):
-            raise ScoreMatchingError(
-                "The batches are read several times, so pass a DataLoader, not an iterator."
-            )
+            raise ScoreMatchingError("The batches are read several times, so pass a DataLoader, not an iterator.")
         lengths = [arg.shape[0] if getattr(arg, "shape", ()) else -1 for arg in self.args]
         self.places = [i for i, length in enumerate(lengths) if length == max(lengths) >= 0]
         sizes = (
@@ -96,9 +94,7 @@ class Stream:
                 found = function([a[index % len(a)] for a in columns], 1.0 * (index < len(columns[0])), done)
                 total, done = [*map(np.add, found, total or [0] * len(found))], done + len(columns[0])
             if done != self.own:
-                raise ScoreMatchingError(
-                    f"The batches gave {self.own} rows and then {done}. They must repeat."
-                )
+                raise ScoreMatchingError(f"The batches gave {self.own} rows and then {done}. They must repeat.")
             error = None
         except ScoreMatchingError as refusal:
             error = refusal

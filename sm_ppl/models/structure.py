@@ -33,9 +33,7 @@ class Structure:
     def log_rest(self, run: Run) -> Array:
         """The log density of all else: priors, ordinary likelihoods and other factors."""
         xp = run.program.backend.xp
-        sites = [
-            site for site in run.of_kind("latent", "observed", "factor") if site.name not in self.replaced
-        ]
+        sites = [site for site in run.of_kind("latent", "observed", "factor") if site.name not in self.replaced]
         return sum(xp.sum(site.scale * site.log_prob(run.program.backend)) for site in sites)
 
 
@@ -74,9 +72,7 @@ def _as_list(names: Names) -> list[str]:
 
 def _scored_sites(run: Run, sites: Names, data: Names) -> list[str]:
     observed = run.of_kind("observed")
-    unnormalized = [
-        site.name for site in observed if site.unnormalized or (site.flat and _is_used(run, site))
-    ]
+    unnormalized = [site.name for site in observed if site.unnormalized or (site.flat and _is_used(run, site))]
     if sites is None:
         names = unnormalized if unnormalized or data else [site.name for site in observed if not site.flat]
     else:
@@ -84,9 +80,7 @@ def _scored_sites(run: Run, sites: Names, data: Names) -> list[str]:
         names = [f"{name}_observed" if f"{name}_observed" in known else name for name in _as_list(sites)]
         require_known("sites", names, known)
         if left := [name for name in unnormalized if name not in names]:
-            raise ScoreMatchingError(
-                f"Site {listed(left)} is unnormalized, so it has no likelihood. Add it to sites=."
-            )
+            raise ScoreMatchingError(f"Site {listed(left)} is unnormalized, so it has no likelihood. Add it to sites=.")
     if not names and not data:
         raise ScoreMatchingError(
             "The model has no observed site to score. Pass the data with obs=, check the names given to "
@@ -107,18 +101,14 @@ def _same(run: Run, a: Array, b: Array) -> bool:
 
 
 def _argument_of(run: Run, value: Array) -> str | None:
-    return next(
-        (name for name, array in run.program.arguments.arrays.items() if _same(run, array, value)), None
-    )
+    return next((name for name, array in run.program.arguments.arrays.items() if _same(run, array, value)), None)
 
 
 def _disturbed(run: Run, value: Array, attempt: int = 0) -> Array:
     """Other values like `value`. At first whole numbers stay whole, and signs stay as they are."""
     array, rng = run.program.backend.numpy(value), np.random.default_rng(attempt)
     if array.dtype.kind == "f" and (np.any(array % 1 > 0) or attempt == _ATTEMPTS - 1):
-        other = array * rng.uniform(0.8, 0.9, array.shape) + (attempt > 0) * rng.uniform(
-            0.1, 0.3, array.shape
-        )
+        other = array * rng.uniform(0.8, 0.9, array.shape) + (attempt > 0) * rng.uniform(0.1, 0.3, array.shape)
     else:
         other = np.where(array == 0, 1, array - np.sign(array.astype(int))).astype(array.dtype)
         other = np.where(rng.random(array.shape) < 0.5, array, other) if attempt else other
@@ -130,9 +120,7 @@ def _changed(run: Run, other: Run, *kinds: str) -> set[str]:
     changed = set()
     for site in run.of_kind(*kinds):
         with run.program.explaining(f"Site '{site.name}'"):
-            if not _same(
-                run, site.log_prob(run.program.backend), other.sites[site.name].log_prob(run.program.backend)
-            ):
+            if not _same(run, site.log_prob(run.program.backend), other.sites[site.name].log_prob(run.program.backend)):
                 changed.add(site.name)
     return changed
 
@@ -175,9 +163,7 @@ def _factors_of(run: Run, part: Part) -> set[str]:
         if len(factors) < len(run.of_kind("factor")):
             other = _disturbed(run, value, attempt)
             data = {**fixed, part.name: other} if part.is_site else fixed
-            factors |= _changed(
-                run, program.run(run.values, data, part.argument and {part.argument: other}), "factor"
-            )
+            factors |= _changed(run, program.run(run.values, data, part.argument and {part.argument: other}), "factor")
     if part.is_site and part.argument is None:
         for name, array in program.arguments.arrays.items():
             arrays = {name: _disturbed(run, array)}
@@ -205,20 +191,14 @@ def _block(run: Run, drafts: list[Part], factors: list[str], support: Any) -> Bl
             f"{label} has no density: no factor depends on it. Compute the factor from the value that sample "
             "returns, or from the argument that data= names."
         )
-    batches = [
-        _row_axes(site, shapes[site.name][: len(shapes[site.name]) - len(site.event_shape)]) for site in sites
-    ]
+    batches = [_row_axes(site, shapes[site.name][: len(shapes[site.name]) - len(site.event_shape)]) for site in sites]
     batches += [_row_axes(run.sites[name], _factor_shape(run.sites[name], first)) for name in factors]
     rows = min((batch for batch in batches if batch), key=len, default=first[:1])
     if not rows:
-        raise ScoreMatchingError(
-            f"{label} holds a single value. Observe all rows at one site, in a vectorized plate."
-        )
+        raise ScoreMatchingError(f"{label} holds a single value. Observe all rows at one site, in a vectorized plate.")
     if any(shape[: len(rows)] != rows for shape in [*shapes.values(), *filter(None, batches)]):
         found = {**shapes, **{name: tuple(run.sites[name].value.shape[:-1]) for name in factors}}
-        raise ScoreMatchingError(
-            f"{label} needs the same rows on the leading axes of its data and factors: {found}."
-        )
+        raise ScoreMatchingError(f"{label} needs the same rows on the leading axes of its data and factors: {found}.")
     parts = tuple(part._replace(event_shape=shapes[part.name][len(rows) :]) for part in drafts)
     with run.program.explaining(label):
         supports = [_support(run, part, support) for part in parts]

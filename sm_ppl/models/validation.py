@@ -30,9 +30,7 @@ def require_finite_sites(run: Run, arguments: list[str]) -> None:
         return
     for site in run.of_kind("observed"):
         bad = ~np.isfinite(backend.numpy(site.value)) & (site.mask is None or backend.numpy(site.mask))
-        require_finite(
-            f"Site '{site.name}'", bad.any(tuple(range(bad.ndim - len(site.event_shape), bad.ndim)))
-        )
+        require_finite(f"Site '{site.name}'", bad.any(tuple(range(bad.ndim - len(site.event_shape), bad.ndim))))
     for name in arguments:
         require_finite(f"The argument '{name}'", _bad_rows(backend.numpy(run.program.arguments.arrays[name])))
 
@@ -56,13 +54,11 @@ def require_finite_loss(run: Run, block: Block, bad: np.ndarray) -> None:
     if not bad.any():
         return
     require_valid_rows(run, block)
-    require_finite_arguments(
-        run.program, f"{block.label} cannot be scored", [part.argument for part in block.parts]
-    )
+    require_finite_arguments(run.program, f"{block.label} cannot be scored", [part.argument for part in block.parts])
     raise ScoreMatchingError(
-        f"{block.label} has a log density whose derivatives are not finite in {where(bad.reshape(block.row_shape(run)))}"
-        ". Look for a log, root or norm at zero or a where() with an invalid branch, declare the support, or "
-        "start elsewhere with init=."
+        f"{block.label} has a log density whose derivatives are not finite in "
+        f"{where(bad.reshape(block.row_shape(run)))}. Look for a log, root or norm at zero or a where() with an "
+        "invalid branch, declare the support, or start elsewhere with init=."
     )
 
 

@@ -27,9 +27,7 @@ class Unnormalized(UnnormalizedBase, Distribution):
     @property
     def support(self) -> Any:
         declared = (
-            self.declared_support
-            if isinstance(self.declared_support, constraints.Constraint)
-            else constraints.real
+            self.declared_support if isinstance(self.declared_support, constraints.Constraint) else constraints.real
         )
         return constraints.independent(declared, max(self.event_dim - declared.event_dim, 0))
 
@@ -39,9 +37,7 @@ class ExponentialFamily(ExponentialFamilyBase, Unnormalized):
 
 
 def _bind(family: type) -> Any:
-    return type(
-        family.__name__, (family, ExponentialFamily), {"__doc__": family.__doc__, "__module__": __name__}
-    )
+    return type(family.__name__, (family, ExponentialFamily), {"__doc__": family.__doc__, "__module__": __name__})
 
 
 Bingham = _bind(families.Bingham)

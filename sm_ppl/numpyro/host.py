@@ -11,14 +11,14 @@ import numpyro
 from numpyro import handlers
 from numpyro.primitives import Messenger
 
-from sm_ppl.backends import Array, Function
+from sm_ppl.backends import Array, Function, Nuts
 from sm_ppl.backends.jax import Jax
+from sm_ppl.backends.jax_nuts import run_nuts
 from sm_ppl.backends.jax_trees import named_leaves
 from sm_ppl.errors import ScoreMatchingError
-from sm_ppl.models.host import Choose, Host, Nuts
+from sm_ppl.models.host import Choose, Host
 from sm_ppl.models.site import Plate, Site
 from sm_ppl.numpyro.distributions import Unnormalized
-from sm_ppl.numpyro.nuts import run_nuts
 
 
 class NumPyro(Host):
@@ -33,9 +33,7 @@ class NumPyro(Host):
         with self.backend.float64(), self.unvalidated():
             yield
 
-    def run(
-        self, call: Callable[[], Any], choose: Choose, trees: dict[str, Any], seed: Any = 0
-    ) -> dict[str, Site]:
+    def run(self, call: Callable[[], Any], choose: Choose, trees: dict[str, Any], seed: Any = 0) -> dict[str, Site]:
         recorder = _Recorder(choose, trees)
         with handlers.block(), handlers.seed(rng_seed=seed), recorder:
             call()
@@ -65,9 +63,7 @@ class NumPyro(Host):
         return {}
 
     def draw(self, site: Site, seed: Any) -> Array:
-        return site.distribution.expand(site.value.shape[: site.value.ndim - len(site.event_shape)]).sample(
-            seed
-        )
+        return site.distribution.expand(site.value.shape[: site.value.ndim - len(site.event_shape)]).sample(seed)
 
     def map_random(self, function: Function, count: int, seed: int, *args: Any) -> Any:
         keys = jax.random.split(jax.random.key(seed), count)
@@ -76,7 +72,8 @@ class NumPyro(Host):
     def nuts(
         self, log_density: Function, start: np.ndarray, settings: Nuts, record: Function
     ) -> tuple[dict[str, np.ndarray], str]:
-        return run_nuts(self.backend, log_density, start, settings, record)
+        eager = self.backend.engine == "eager"
+        return run_nuts(log_density, start, settings, record, eager), "eager" if eager else "jit"
 
 
 HOST = NumPyro(Jax())
@@ -112,9 +109,7 @@ class _Recorder(Messenger):
 
     def _tree(self, site: Site) -> Any:
         # flax_module asks for its param without a value first, and does not read it again once it has set it.
-        tree = (
-            self.trees.get(site.name) if site.value is None else self.trees.setdefault(site.name, site.value)
-        )
+        tree = self.trees.get(site.name) if site.value is None else self.trees.setdefault(site.name, site.value)
         if tree is None:
             return None
         leaves = []

@@ -58,9 +58,9 @@ class Density:
             "support": self.support.select(chosen),
             "scales": self.scales.map(lambda values: values[ours]),
         }
-        return replace(
-            self, log_density=lambda y: self.log_density(embed(y)), embed=embed, columns=ours, **changes
-        ), x[:, ours]
+        return replace(self, log_density=lambda y: self.log_density(embed(y)), embed=embed, columns=ours, **changes), x[
+            :, ours
+        ]
 
     def call(self, function: Function, x: Array, name: str) -> Array:
         """Apply a user's function of the data. It may give a value for each coordinate or for each row."""
@@ -68,12 +68,8 @@ class Density:
         values = self.block.split(x, (len(x),))
         result = self.backend.evaluate(function, values if len(values) > 1 else next(iter(values.values())))
         result = self.block.join(xp, result) if isinstance(result, dict) else self.backend.array(result, x)
-        if result.ndim and (
-            len(result) != len(x) or result.reshape(len(x), -1).shape[1] not in (1, x.shape[1])
-        ):
-            raise ScoreMatchingError(
-                f"{name} gave shape {tuple(result.shape)}. Return an array shaped like the data."
-            )
+        if result.ndim and (len(result) != len(x) or result.reshape(len(x), -1).shape[1] not in (1, x.shape[1])):
+            raise ScoreMatchingError(f"{name} gave shape {tuple(result.shape)}. Return an array shaped like the data.")
         result = self.backend.floating(result.reshape(len(x) if result.ndim else 1, -1))
         return xp.broadcast_to(result, x.shape)[:, self.columns]
 

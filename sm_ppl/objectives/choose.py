@@ -16,9 +16,7 @@ from sm_ppl.objectives.pseudo_likelihood import PseudoLikelihood
 def choose_objective(objective: Objective | None, block: Block) -> Objective:
     """The default, or the user's if it is valid. On mixed data the user's takes the columns of its kind."""
     if not isinstance(objective, Objective | None):
-        raise ScoreMatchingError(
-            f"objective={objective!r} is not valid: pass an instance, such as sm.Exact()."
-        )
+        raise ScoreMatchingError(f"objective={objective!r} is not valid: pass an instance, such as sm.Exact().")
     support: Any = block.support
     discrete, choice = support.discrete(block.width), {False: Exact(), True: PseudoLikelihood()}
     mixed = discrete.any() and not discrete.all()
@@ -66,15 +64,10 @@ class Mixed(Objective):
         return density.backend.xp.concat(found, axis=-1)
 
     def outer(self, density: Density, x: Array, features: Array) -> Array:
-        return sum(
-            objective.outer(*view, features[:, place]) for objective, view, place in self._halves(density, x)
-        )
+        return sum(objective.outer(*view, features[:, place]) for objective, view, place in self._halves(density, x))
 
     def whiten(self, density: Density, x: Array, features: Array, at: Array) -> Array:
-        found = [
-            each.whiten(*view, features[:, place], at[:, place])
-            for each, view, place in self._halves(density, x)
-        ]
+        found = [each.whiten(*view, features[:, place], at[:, place]) for each, view, place in self._halves(density, x)]
         return density.backend.xp.concat(found, axis=-1)
 
     def _halves(self, density: Density, x: Array) -> Iterator[tuple[Objective, tuple[Density, Array], slice]]:

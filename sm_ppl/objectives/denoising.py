@@ -31,9 +31,7 @@ class Denoising(Objective):
         sigmas = np.atleast_1d(sigma.tolist() if hasattr(sigma, "tolist") else sigma)
         numbers = sigmas.dtype.kind in "iuf" and sigmas.ndim == 1 and len(sigmas)
         if not (numbers and ((sigmas > 0) & (sigmas < np.inf)).all()):
-            raise ScoreMatchingError(
-                f"sigma={sigma!r} is not valid: pass positive numbers, in the data's units."
-            )
+            raise ScoreMatchingError(f"sigma={sigma!r} is not valid: pass positive numbers, in the data's units.")
         self.sigmas = np.unique(sigmas.astype(float))[::-1]
         self.sigma, self.levels = float(self.sigmas[-1]), len(self.sigmas)
 
@@ -42,11 +40,7 @@ class Denoising(Objective):
         return f"Denoising({ladder}{self.sigma:.4g})"
 
     def objection(self, support: Support) -> str | None:
-        return (
-            None
-            if getattr(support, "takes_noise", False)
-            else "noise would leave the support. Use Exact or Sliced"
-        )
+        return None if getattr(support, "takes_noise", False) else "noise would leave the support. Use Exact or Sliced"
 
     def noise_shape(self, rows: int, width: int) -> tuple[int, ...]:
         return (rows, width + (self.levels > 1))
@@ -61,14 +55,17 @@ class Denoising(Objective):
                     f"{self} needs a network with noise_conditional=True. For any other model pass one sigma."
                 )
             return sigma[:, None] * score
-        scores = [density.score(x + sign * self.sigma * noise) for sign in (1, -1)]
+        pair = [x + sign * self.sigma * noise for sign in (1, -1)]
+        if density.own_score:  # A network takes any number of rows, and is faster on all at once.
+            both = density.own_score(density.backend.xp.concat(pair))
+            scores = [both[: len(x)], both[len(x) :]]
+        else:
+            scores = list(map(density.score, pair))
         return density.backend.xp.concat(scores, axis=-1) / 2**0.5
 
     def loss(self, density: Density, x: Array, noise: Array) -> Array:
         xp = density.backend.xp
-        target = (
-            -noise[:, :-1] if self.levels > 1 else xp.concat([-noise, noise], axis=-1) / (self.sigma * 2**0.5)
-        )
+        target = -noise[:, :-1] if self.levels > 1 else xp.concat([-noise, noise], axis=-1) / (self.sigma * 2**0.5)
         return xp.sum(xp.square(self.features(density, x, noise) - target), axis=-1) / 2
 
     def _level(self, density: Density, noise: Array) -> Array:

@@ -16,9 +16,7 @@ class Explicit(Objective):
 
     def __init__(self, target_score: Function) -> None:
         if not callable(target_score):
-            raise ScoreMatchingError(
-                "target_score must be a function that maps a batch of rows to their scores."
-            )
+            raise ScoreMatchingError("target_score must be a function that maps a batch of rows to their scores.")
         self.target_score = target_score
 
     def __repr__(self) -> str:
@@ -30,7 +28,5 @@ class Explicit(Objective):
     def loss(self, density: Density, x: Array, noise: Array) -> Array:
         backend, target = density.backend, density.call(self.target_score, x, "target_score")
         # On a curved support, only the part of the target that lies along it can be matched.
-        along = backend.vjp(lambda u: density.support.chart(backend, x, u), backend.xp.zeros_like(x))[1](
-            target
-        )
+        along = backend.vjp(lambda u: density.support.chart(backend, x, u), backend.xp.zeros_like(x))[1](target)
         return self.outer(density, x, density.score(x) - along)

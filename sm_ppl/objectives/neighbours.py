@@ -39,12 +39,8 @@ class Neighbourly(Objective):
         backend, xp, own, found = density.backend, density.backend.xp, density.log_density(x), []
         for columns, values, _ in self._pieces(density, x):
             flat = xp.reshape(values, (len(x), -1)).T
-            chosen = backend.array(
-                np.repeat(np.eye(x.shape[1], dtype=bool)[columns], prod(values.shape[2:]), 0)
-            )
-            moved = backend.vmap(lambda one, new: density.log_density(xp.where(one, new[:, None], x)))(
-                chosen, flat
-            )
+            chosen = backend.array(np.repeat(np.eye(x.shape[1], dtype=bool)[columns], prod(values.shape[2:]), 0))
+            moved = backend.vmap(lambda one, new: density.log_density(xp.where(one, new[:, None], x)))(chosen, flat)
             found.append((moved - own).T)
         return xp.concat(found, axis=-1)
 

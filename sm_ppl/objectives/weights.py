@@ -23,9 +23,7 @@ class Weighted(Objective):
         self.weight, self.uses_scales = weight, isinstance(weight, str)
         self.robust = self.uses_scales and weight == "robust"
         if not (weight in ("auto", "robust") if self.uses_scales else weight is None or callable(weight)):
-            raise ScoreMatchingError(
-                f"weight={weight!r} is not valid: pass 'auto', 'robust', None or a function."
-            )
+            raise ScoreMatchingError(f"weight={weight!r} is not valid: pass 'auto', 'robust', None or a function.")
 
     def objection(self, support: Support) -> str | None:
         if self.weight is None and getattr(support, "has_edge", False):

@@ -21,9 +21,7 @@ class Unnormalized(UnnormalizedBase, TorchDistribution):
     @property
     def support(self) -> Any:
         declared = (
-            self.declared_support
-            if isinstance(self.declared_support, constraints.Constraint)
-            else constraints.real
+            self.declared_support if isinstance(self.declared_support, constraints.Constraint) else constraints.real
         )
         return constraints.independent(declared, max(self.event_dim - declared.event_dim, 0))
 
@@ -33,9 +31,7 @@ class ExponentialFamily(ExponentialFamilyBase, Unnormalized):
 
 
 def _bind(family: type) -> Any:
-    return type(
-        family.__name__, (family, ExponentialFamily), {"__doc__": family.__doc__, "__module__": __name__}
-    )
+    return type(family.__name__, (family, ExponentialFamily), {"__doc__": family.__doc__, "__module__": __name__})
 
 
 Bingham = _bind(families.Bingham)

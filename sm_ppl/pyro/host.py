@@ -13,11 +13,11 @@ from pyro.poutine.subsample_messenger import SubsampleMessenger
 from pyro.poutine.util import site_is_subsample
 from torch.utils._pytree import tree_map
 
-from sm_ppl.backends import Array, Function
+from sm_ppl.backends import Array, Function, Nuts
 from sm_ppl.backends.torch import Torch
 from sm_ppl.backends.torch_dtypes import Promote
 from sm_ppl.backends.torch_loops import stack
-from sm_ppl.models.host import Choose, Host, Nuts
+from sm_ppl.models.host import Choose, Host
 from sm_ppl.models.site import Plate, Site
 from sm_ppl.pyro.distributions import Unnormalized
 from sm_ppl.pyro.nuts import run_nuts
@@ -46,9 +46,7 @@ class Pyro(Host):
         with self.backend.float64(), self.unvalidated(), _seeded(0), store.scope(store.get_state()):
             yield
 
-    def run(
-        self, call: Callable[[], Any], choose: Choose, trees: dict[str, Any], seed: Any = 0
-    ) -> dict[str, Site]:
+    def run(self, call: Callable[[], Any], choose: Choose, trees: dict[str, Any], seed: Any = 0) -> dict[str, Site]:
         recorder = _Recorder(choose)
         # No handler can lift a plate's subsample_size, which is checked after they have run.
         with patch.object(SubsampleMessenger, "_subsample", recorder.subsample), recorder:
@@ -209,9 +207,7 @@ def _declare(params: list[Site]) -> None:
 
 
 def _plates(msg: Any) -> tuple[Plate, ...]:
-    return tuple(
-        Plate(frame.name, frame.dim, frame.size) for frame in msg["cond_indep_stack"] if frame.vectorized
-    )
+    return tuple(Plate(frame.name, frame.dim, frame.size) for frame in msg["cond_indep_stack"] if frame.vectorized)
 
 
 class _Interceptor(Messenger):

@@ -1,12 +1,11 @@
-"""NUTS over a torch function, by nutpie. Pyro's own is several times slower and records no energy."""
+"""NUTS over a torch function, in JAX or by nutpie. Pyro's own is several times slower and records no energy."""
 
 import numpy as np
 import nutpie
 from nutpie.compiled_pyfunc import from_pyfunc
 
-from sm_ppl.backends import Backend, Function
-from sm_ppl.backends.torch_loops import hot
-from sm_ppl.models.host import Nuts
+from sm_ppl.backends import Backend, Function, Nuts
+from sm_ppl.backends.torch_loops import replayed_nuts
 
 _STATISTICS = {
     "diverging": "diverging",
@@ -28,8 +27,11 @@ def run_nuts(
 ) -> tuple[dict[str, np.ndarray], str]:
     warmup, draws, target_accept, seed = settings
     compiled = backend.compile(backend.value_and_grad(log_density))
-    replay = hot(backend.value_and_grad(log_density), np.stack([start[0], start[-1] + 0.1]), backend.engine)
-    both = replay or backend.on_numpy(compiled)
+    if replayed := replayed_nuts(
+        backend.value_and_grad(log_density), np.stack([start[0], start[-1] + 0.1]), backend.engine
+    ):
+        return replayed(start, settings, record), "jax"
+    both = backend.on_numpy(compiled)
 
     def evaluate(position: np.ndarray) -> tuple[float, np.ndarray]:
         value, gradient = both(position)
@@ -73,5 +75,5 @@ def run_nuts(
     # One chain at a time: Pyro's handlers are global, and threads would only contend for the interpreter.
     chains = [run_chain(chain) for chain in range(len(start))]
     stats = {name: np.stack([chain[name] for chain in chains]) for name in _STATISTICS}
-    route = "jax" if replay else backend.route_of(compiled)
+    route = backend.route_of(compiled)
     return stats | {name: stats[name].astype(int) for name in ("tree_depth", "n_steps")}, route

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from importlib.metadata import version
 from typing import Any
 
-import arviz as az
 import numpy as np
 import xarray as xr
 
@@ -36,9 +35,7 @@ def dataset(values: Values, labels: Labels, *, sampled: bool = True, **attrs: An
             np.array(value),
             {"site": name} if stored_name(name) != name else {},
         )
-    return xr.Dataset(
-        variables, coords, {"inference_library": "sm_ppl", "sm_ppl_version": version("sm_ppl"), **attrs}
-    )
+    return xr.Dataset(variables, coords, {"inference_library": "sm_ppl", "sm_ppl_version": version("sm_ppl"), **attrs})
 
 
 def by_site(group: xr.Dataset | None) -> dict[str, np.ndarray]:
@@ -47,9 +44,7 @@ def by_site(group: xr.Dataset | None) -> dict[str, np.ndarray]:
     return {variable.attrs.get("site", name): variable.to_numpy() for name, variable in variables.items()}
 
 
-def with_group(
-    groups: Mapping[str, xr.Dataset], name: str, values: Values, labels: Labels, **attrs: Any
-) -> Any:
+def with_group(groups: Mapping[str, xr.Dataset], name: str, values: Values, labels: Labels, **attrs: Any) -> Any:
     """Add a group that has a value for each posterior draw, on the first axis of `values`."""
     chain, draw = groups["posterior"].chain, groups["posterior"].draw
     shaped = {site: value.reshape(len(chain), len(draw), *value.shape[1:]) for site, value in values.items()}
@@ -57,6 +52,8 @@ def with_group(
 
 
 def to_arviz(groups: Mapping[str, xr.Dataset]) -> Any:
+    import arviz as az  # Slow to import, and not safe in several workers at once.
+
     tree = xr.DataTree.from_dict({name: group for name, group in groups.items() if group.data_vars})
     return az.InferenceData.from_datatree(tree) if az.__version__.startswith("0.") else tree
 

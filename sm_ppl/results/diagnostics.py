@@ -1,6 +1,5 @@
 """Telling the user when chains are not to be trusted."""
 
-import arviz as az
 import numpy as np
 import xarray as xr
 
@@ -13,6 +12,8 @@ _MAX_ENTRIES = 500
 
 def diagnose(draws: xr.Dataset, diverging: np.ndarray) -> dict[str, float]:
     """Warn of poor mixing, and return the figures as attributes for the result."""
+    import arviz as az  # As in `to_arviz`.
+
     chains, length = diverging.shape
     rhats, sizes = {}, {}
     for name, variable in draws.data_vars.items():
@@ -32,13 +33,9 @@ def diagnose(draws: xr.Dataset, diverging: np.ndarray) -> dict[str, float]:
     if not rhat <= MAX_RHAT:
         problems.append(f"R-hat is {rhat:.3f} for '{max(rhats, key=rhats.__getitem__, default='all')}'")
     if ess < MIN_ESS * min(chains, 4):
-        problems.append(
-            f"the bulk ESS is only {ess:.0f} for '{min(sizes, key=sizes.__getitem__, default='all')}'"
-        )
+        problems.append(f"the bulk ESS is only {ess:.0f} for '{min(sizes, key=sizes.__getitem__, default='all')}'")
     if diverging.any():
         problems.append(f"{diverging.sum()} transitions were divergent")
     if problems:
-        warn(
-            f"The chains may not have converged: {'; '.join(problems)}. Draw more, warm up longer, or reparameterize."
-        )
+        warn(f"The chains may not have converged: {'; '.join(problems)}. Draw more, warm up longer, or reparameterize.")
     return {"max_rhat": rhat, "min_ess": ess, "divergences": int(diverging.sum())}

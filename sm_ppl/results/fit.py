@@ -80,9 +80,7 @@ class Fit:
             }
             return pd.DataFrame({"training": facts})
         numpy, tail = self._host.backend.numpy, (1 - level) / 2
-        estimate, stderr = (
-            np.concatenate([numpy(v).ravel() for v in d.values()]) for d in (self.params, self.stderr)
-        )
+        estimate, stderr = (np.concatenate([numpy(v).ravel() for v in d.values()]) for d in (self.params, self.stderr))
         ends = {f"{100 * p:g}%": estimate + stats.norm.ppf(p) * stderr for p in (tail, 1 - tail)}
         return pd.DataFrame({"estimate": estimate, "stderr": stderr, **ends}, index=self._entries)
 
@@ -123,6 +121,4 @@ class Fit:
 
 
 def history_table(history: np.ndarray) -> pd.DataFrame:
-    return pd.DataFrame(
-        history[:, 1:], pd.Index(history[:, 0].astype(int), name="step"), ["train", "held_out"]
-    )
+    return pd.DataFrame(history[:, 1:], pd.Index(history[:, 0].astype(int), name="step"), ["train", "held_out"])

@@ -53,9 +53,7 @@ class Graph:
             ``interaction`` is the refitted entry. ``strength`` is free of units and positive for attraction: the
             partial correlation for a Gaussian.
         """
-        rows = [
-            (self.names[i], self.names[j], self.refitted[i, j], self._strengths[i, j]) for i, j in self.edges
-        ]
+        rows = [(self.names[i], self.names[j], self.refitted[i, j], self._strengths[i, j]) for i, j in self.edges]
         table = pd.DataFrame(rows, columns=["source", "target", "interaction", "strength"])
         return table.sort_values("strength", key=abs, ascending=False, ignore_index=True)
 
@@ -108,21 +106,19 @@ class Graph:
         widest = max((abs(self._strengths[edge]) for edge in self.edges), default=1)
         for edge in self.edges:
             strength = self._strengths[edge] / widest
-            ax.plot(
-                *places[list(edge)].T, color="C0" if strength > 0 else "C3", linewidth=0.3 + 4 * abs(strength)
-            )
+            ax.plot(*places[list(edge)].T, color="C0" if strength > 0 else "C3", linewidth=0.3 + 4 * abs(strength))
         ax.scatter(*places.T, s=25, color="black", zorder=3)
         for name, (x, y) in zip(self.names, 1.07 * places, strict=True):
             side = "left" if x > 0.01 else "right" if x < -0.01 else "center"
-            ax.text(
-                x, y, str(name), ha=side, va="center", parse_math=False, size=min(9, 3 + 150 / len(places))
-            )
+            ax.text(x, y, str(name), ha=side, va="center", parse_math=False, size=min(9, 3 + 150 / len(places)))
         ax.set(aspect=1, xlim=(-1.5, 1.5), ylim=(-1.2, 1.2))
         ax.axis("off")
         return ax
 
     def __repr__(self) -> str:
-        title = f"{len(self.edges)} edges among {len(self.names)} columns, at penalty {self.penalties[self.selected]:.4g}"
+        title = (
+            f"{len(self.edges)} edges among {len(self.names)} columns, at penalty {self.penalties[self.selected]:.4g}"
+        )
         return (
             f"{title}\n{self.edge_table().to_string(float_format='{:.4g}'.format, max_rows=40)}"
             if self.edges

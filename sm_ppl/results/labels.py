@@ -23,13 +23,8 @@ class Labels:
 
     def entries(self, name: str, shape: tuple[int, ...]) -> list[str]:
         """A label for each entry of a site, such as ``beta[age]``."""
-        axes = [
-            self.coords.get(dim or "", range(size)) for dim, size in zip(self.dims[name], shape, strict=True)
-        ]
-        inside = (
-            ", ".join(str(axis[i]) for axis, i in zip(axes, index, strict=True))
-            for index in np.ndindex(shape)
-        )
+        axes = [self.coords.get(dim or "", range(size)) for dim, size in zip(self.dims[name], shape, strict=True)]
+        inside = (", ".join(str(axis[i]) for axis, i in zip(axes, index, strict=True)) for index in np.ndindex(shape))
         return [f"{name}[{each}]" if shape else name for each in inside]
 
 
@@ -70,9 +65,7 @@ def _name_axes(labels: Labels, axes: list[tuple[str, int]], default: str, index:
     plain = index.dtype.kind in "if" or (index.dtype.kind == "M" and index.tz is None)
     for name, axis in axes:
         # A square matrix cannot have one dimension twice.
-        free = next(
-            dim for dim in (default, f"{default}_2", f"{default}_{axis}_") if dim not in labels.dims[name]
-        )
+        free = next(dim for dim in (default, f"{default}_2", f"{default}_{axis}_") if dim not in labels.dims[name])
         dim = labels.dims[name][axis] = labels.dims[name][axis] or free
         labels.coords.setdefault(dim, index.to_numpy() if plain else np.array([str(each) for each in index]))
 
@@ -93,18 +86,9 @@ def _following(run: Run, argument: str, size: int) -> list[tuple[str, int]]:
     before, arrays = total(run), {argument: program.arguments.arrays[argument][:, order]}
     for chosen in (each for count in range(len(candidates) + 1) for each in combinations(candidates, count)):
         with suppress(ScoreMatchingError), program.explaining("Shuffled columns"):
-            other = program.run(
-                {**run.values, **{n: backend.array(shuffled(values[n])) for n in chosen}}, None, arrays
-            )
+            other = program.run({**run.values, **{n: backend.array(shuffled(values[n])) for n in chosen}}, None, arrays)
             if size > 1 and _equal(total(other), before):
-                old, new = (
-                    {name: backend.numpy(v) for name, v in reported(each).items()} for each in (run, other)
-                )
+                old, new = ({name: backend.numpy(v) for name, v in reported(each).items()} for each in (run, other))
                 moved = [n for n in old if not _equal(old[n], new[n]) and _equal(shuffled(old[n]), new[n])]
-                return [
-                    (name, axis)
-                    for name in moved
-                    for axis, length in enumerate(old[name].shape)
-                    if length == size
-                ]
+                return [(name, axis) for name in moved for axis, length in enumerate(old[name].shape) if length == size]
     return []

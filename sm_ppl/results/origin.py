@@ -61,9 +61,7 @@ class Origin:
                 density, name = Conditional(self.run, block), block.parts[0].name
                 if not density.batch_shape and (points is None or name in points):
                     x = np.tile(block.support.typical(backend, block.width), (4, 1))
-                    chosen[name] = (
-                        points[name] if points else block.support.near(backend, x, np.random.default_rng(0))
-                    )
+                    chosen[name] = points[name] if points else block.support.near(backend, x, np.random.default_rng(0))
                     levels = backend.numpy(density.log_density(backend.array(chosen[name])))
                     found[name] = levels - levels[0]
         return chosen, found

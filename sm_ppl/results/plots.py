@@ -25,9 +25,7 @@ def plot_score(score_model: ScoreModel, data: Any, *, ax: Any = None) -> Any:
     """
     x, backend, density = _matrix(data), score_model.host.backend, score_model.conditional
     if x.shape[1] != 2 or density.batch_shape:
-        raise ScoreMatchingError(
-            f"plot_score needs one density and two columns, but the data has {x.shape[1]}."
-        )
+        raise ScoreMatchingError(f"plot_score needs one density and two columns, but the data has {x.shape[1]}.")
     low, high = x.min(0) - 0.1 * np.ptp(x, axis=0), x.max(0) + 0.1 * np.ptp(x, axis=0)
     grid, ax = np.stack(np.meshgrid(*np.linspace(low, high, 100).T), -1), axes_or_new(ax)
     with score_model.host.isolated():
@@ -69,9 +67,7 @@ def plot_samples(idata: Any, data: Any, *, columns: tuple[int, int] = (0, 1), ax
             edges = np.histogram_bin_edges(np.concatenate([x, drawn]), 50)
             ax.hist(values, edges, density=True, alpha=0.5, color=colour, label=label)
         else:
-            ax.scatter(
-                *values[:: 1 + len(values) // 2000, columns].T, s=3, alpha=0.4, color=colour, label=label
-            )
+            ax.scatter(*values[:: 1 + len(values) // 2000, columns].T, s=3, alpha=0.4, color=colour, label=label)
     ax.legend(frameon=False, markerscale=3)
     return _label(ax, data, columns)
 

@@ -22,11 +22,7 @@ Groups = Mapping[str, Mapping[str, np.ndarray]]
 def write(path: Any, header: Mapping[str, Any], groups: Groups) -> None:
     """The file appears whole or not at all."""
     path = Path(path)
-    arrays = {
-        f"{group}/{name}": np.array(a, order="C")
-        for group, each in groups.items()
-        for name, a in each.items()
-    }
+    arrays = {f"{group}/{name}": np.array(a, order="C") for group, each in groups.items() for name, a in each.items()}
     header = {**header, "version": FORMAT_VERSION, "order": list(arrays), "digest": digest(arrays)}
     if path.is_dir() or not path.parent.is_dir():
         raise ScoreMatchingError(f"Cannot write '{path}'. Give the path of a file, in a folder that exists.")
@@ -52,9 +48,7 @@ def read(path: Any, *kinds: str) -> tuple[dict[str, Any], dict[str, dict[str, np
             f"'{path}' cannot be read: it is missing, truncated, damaged or was not written by sm_ppl ({error})."
         ) from None
     if header["kind"] not in kinds:
-        raise ScoreMatchingError(
-            f"'{path}' holds a saved {header['kind']}, but a saved {kinds[0]} is needed here."
-        )
+        raise ScoreMatchingError(f"'{path}' holds a saved {header['kind']}, but a saved {kinds[0]} is needed here.")
     groups: dict[str, dict[str, np.ndarray]] = {}
     for key, array in arrays.items():
         group, name = key.split("/", 1)

@@ -47,9 +47,7 @@ class Walker:
         return self.backend.array(value, self.network.like)
 
     def _score_at(self, x: Array, sigma: Array) -> Array:
-        return self.network.score_at(
-            self.network.weights, x, self.backend.xp.broadcast_to(sigma, x.shape[:1])
-        )
+        return self.network.score_at(self.network.weights, x, self.backend.xp.broadcast_to(sigma, x.shape[:1]))
 
     def _step(self, state: State, item: tuple[Array], fixed: tuple[Array, Array]) -> tuple[State, Array]:
         (sigma, root), xp = fixed, self.backend.xp
@@ -81,15 +79,9 @@ def anneal(walker: Walker, plan: Plan) -> Draws:
                 x = walker.walk(x, sigma, np.full(width, sigma), blocks, lambda _: bar.update())
                 # A step of the reverse diffusion, which at the last level is Tweedie's denoising.
                 fall = sigma**2 - lower**2
-                x = (
-                    x
-                    + fall * walker.score(x, sigma)
-                    + np.sqrt(fall) * lower / sigma * rng.standard_normal(x.shape)
-                )
+                x = x + fall * walker.score(x, sigma) + np.sqrt(fall) * lower / sigma * rng.standard_normal(x.shape)
             found.append(x)
-    return _draws(
-        np.concatenate(found)[:count].reshape(plan.num_chains, -1, width), walker, blocks * len(sigmas)
-    )
+    return _draws(np.concatenate(found)[:count].reshape(plan.num_chains, -1, width), walker, blocks * len(sigmas))
 
 
 def wander(walker: Walker, plan: Plan) -> Draws:

@@ -17,6 +17,7 @@ Record = dict[str, np.ndarray]
 _WINDOW_ENDS = (0.1, 0.15, 0.2, 0.3, 0.45, 0.7)
 _MAX_RECORD = 10_000_000
 _MAX_THINNING = 50
+_LONG_BLOCK = 500
 
 
 class Carry(NamedTuple):
@@ -39,9 +40,7 @@ class Chains:
         Steps for each compiled call.
     """
 
-    def __init__(
-        self, space: Space, log_density: Function, rng: np.random.Generator, block: int = 25
-    ) -> None:
+    def __init__(self, space: Space, log_density: Function, rng: np.random.Generator, block: int = 25) -> None:
         self.space, self.backend, self.log_density, self.rng, self.block = (
             space,
             space.backend,
@@ -91,23 +90,23 @@ class Chains:
             self.precondition(adapt_root(self.root, free, record["score"]))
             self.log_step = log_step if keep_step else self.log_step
 
-    def advance(self, rate: float = 0.0) -> Record:
+    def advance(self, rate: float = 0.0, block: int | None = None) -> Record:
         """Take one block of steps, adapting the step sizes at `rate`."""
-        backend, space, rng = self.backend, self.space, self.rng
-        shape, steps = (self.block, *self.state.log_density.shape), self._steps + np.arange(self.block)
+        backend, space, rng, block = self.backend, self.space, self.rng, block or self.block
+        shape, steps = (block, *self.state.log_density.shape), self._steps + np.arange(block)
         items = (
             rng.standard_normal((*shape, space.free)),
             rng.random((*shape, bool(space.free) + 2 * space.jumps + 3 * bool(space.levels))),
             # Varied step sizes free a chain that is stuck where the tuned one is too long.
             rng.uniform(0.5, 1.5, shape[:2]) if self.kernel is mala else np.ones(shape[:2]),
-            np.full(self.block, rate),
-            (rng.integers(max(space.free, 1), size=(self.block, 1)) == np.arange(space.free)).astype(float),
+            np.full(block, rate),
+            (rng.integers(max(space.free, 1), size=(block, 1)) == np.arange(space.free)).astype(float),
             (steps[:, None] % self.sweep == np.arange(space.levels)).astype(float),
         )
-        self._steps += self.block
-        fixed = backend.array(self.root), backend.array(self.reach), self.context
+        self._steps += block
+        fixed = backend.feed(self.root), backend.feed(self.reach), self.context
         carry = Carry(self.state, self.levels, self.log_step)
-        carry, record = self._loops[self.kernel](carry, tuple(map(backend.array, items)), fixed)
+        carry, record = self._loops[self.kernel](carry, tuple(map(backend.feed, items)), fixed)
         self.state, self.levels, self.log_step = carry
         return {name: backend.numpy(values) for name, values in record.items()}
 
@@ -118,9 +117,7 @@ class Chains:
         window: list[Record] = []
         for done in range(1, blocks + 1):
             window.append(
-                self.advance(
-                    2.0 if done <= 0.2 * blocks else 0.5 / (1 + len(window) ** 2 * (done > 0.7 * blocks))
-                )
+                self.advance(2.0 if done <= 0.2 * blocks else 0.5 / (1 + len(window) ** 2 * (done > 0.7 * blocks)))
             )
             window = window[-max(1, _MAX_RECORD // window[0]["position"].size) :]
             if done in ends:
@@ -131,10 +128,13 @@ class Chains:
 
     def draw(self, count: int, thinning: int, tick: Callable[[Record], Any]) -> None:
         """Hand `tick` every `thinning`-th step, until it has had `count`."""
-        for step in range(0, count * thinning, self.block):
-            steps = step + np.arange(1, self.block + 1)
-            chosen = (steps % thinning == 0) & (steps <= count * thinning)
-            tick({name: values[chosen] for name, values in self.advance().items() if name != "score"})
+        # Longer blocks need their own compilation, which only a long run repays.
+        long = count * thinning >= 8 * _LONG_BLOCK and _LONG_BLOCK * self.position.size <= 100_000
+        block = _LONG_BLOCK if long else self.block
+        for step in range(0, count * thinning, block):
+            chosen = slice((-step - 1) % thinning, count * thinning - step, thinning)
+            record = self.advance(block=block)
+            tick({name: values[chosen].copy() for name, values in record.items() if name != "score"})
 
     def choose_thinning(self, record: Record) -> int:
         """The number of steps that makes successive draws about as independent as those of NUTS."""

@@ -23,13 +23,9 @@ def sample_density(
 ) -> tuple[Draws, str]:
     """The draws and their method. An `automatic` plan gives way to tempering where chains would not mix."""
     rows, support, chains = prod(density.batch_shape), density.block.support, plan.num_chains
-    require_room(
-        chains * plan.num_samples * rows * density.block.width, "Ask for fewer draws, or pass fewer rows."
-    )
+    require_room(chains * plan.num_samples * rows * density.block.width, "Ask for fewer draws, or pass fewer rows.")
     if not automatic and plan.method != "tempered":
-        index = (
-            np.arange(rows) if density.batch_shape else rng.integers(len(density.points), size=(chains, 1))
-        )
+        index = np.arange(rows) if density.batch_shape else rng.integers(len(density.points), size=(chains, 1))
         start = np.broadcast_to(density.points[index], (chains, rows, density.block.width))
         return run_chains(host, support, density.log_density, start, plan, rng), plan.method
     explorer = Explorer(density, host.backend, rng)
@@ -37,9 +33,7 @@ def sample_density(
     if plan.method != "tempered" and not explorer.separated:
         settled = explorer.pilot["position"][-1]
         start = space.rows(settled[np.arange(chains) % len(settled)])
-        return run_chains(
-            host, support, density.log_density, start, plan, rng, explorer.chains.root
-        ), plan.method
+        return run_chains(host, support, density.log_density, start, plan, rng, explorer.chains.root), plan.method
     if automatic and network and network.trained:
         plan, steps = replace(plan, method="mala"), 50
         positions = _from_data(explorer, network, chains * plan.num_samples)

@@ -24,9 +24,7 @@ class Bounds(NamedTuple):
         lower, upper = support.limits(width)
         states = upper - lower + 1
         few = states <= MAX_CATEGORIES
-        return cls(
-            np.maximum(lower, -1e18), np.minimum(upper, 1e18), few, int(np.where(few, states, _WINDOW).max())
-        )
+        return cls(np.maximum(lower, -1e18), np.minimum(upper, 1e18), few, int(np.where(few, states, _WINDOW).max()))
 
 
 def gibbs(
@@ -52,9 +50,7 @@ def gibbs(
     candidates = lower + index + 0 * value
     if not bounds.few.all():
         stride = xp.floor((1 + xp.sum(reach * chosen, axis=-1)) ** uniform[..., 1])
-        candidates = xp.where(
-            few > 0, candidates, value + stride * (index - xp.floor(bounds.size * uniform[..., 2]))
-        )
+        candidates = xp.where(few > 0, candidates, value + stride * (index - xp.floor(bounds.size * uniform[..., 2])))
     valid = (candidates >= lower) & (candidates <= upper)
     candidates = xp.where(valid, candidates, value)
     logits = backend.vmap(lambda new: log_density(xp.where(chosen > 0, new[..., None], levels)))(candidates)

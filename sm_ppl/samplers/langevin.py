@@ -35,6 +35,8 @@ class Info(NamedTuple):
 def multiply(xp: Any, root: Array, vector: Array, transpose: bool = False) -> Array:
     if root.ndim == 2:
         return root * vector
+    if root.shape[0] == 1:
+        return vector @ (root[0] if transpose else root[0].T)
     return xp.einsum("rji,crj->cri" if transpose else "rij,crj->cri", root, vector)
 
 
@@ -49,9 +51,7 @@ def mala(xp: Any, evaluate: Function, state: State, noise: Noise, tuning: Tuning
     return metropolis(xp, state, State(position, log_density, score, noise.normal), correction, noise.uniform)
 
 
-def metropolis(
-    xp: Any, state: State, proposal: State, correction: Array, uniform: Array
-) -> tuple[State, Info]:
+def metropolis(xp: Any, state: State, proposal: State, correction: Array, uniform: Array) -> tuple[State, Info]:
     """Accept or reject a proposal. `correction` is the log ratio of the proposal's densities, back over forth."""
     log_ratio = proposal.log_density - state.log_density + correction
     rate = xp.where(xp.isfinite(log_ratio), xp.exp(xp.where(log_ratio < 0, log_ratio, 0.0)), 0.0)

@@ -38,22 +38,16 @@ class Reference(NamedTuple):
         """With the covariance of draws of shape (draws, rows, width), all of whose coordinates are free."""
         gaps = (positions - positions.mean(0)).swapaxes(0, 1)
         inverse = np.linalg.inv(np.linalg.cholesky(gaps.mT @ gaps / len(positions)))
-        return cls._of(
-            space, positions.mean(0), inverse, positions[None, ..., :0], np.linalg.slogdet(inverse)[1]
-        )
+        return cls._of(space, positions.mean(0), inverse, positions[None, ..., :0], np.linalg.slogdet(inverse)[1])
 
     @classmethod
-    def _of(
-        cls, space: Space, centre: Array, inverse: Array, levels: Array, log_volume: Array
-    ) -> "Reference":
+    def _of(cls, space: Space, centre: Array, inverse: Array, levels: Array, log_volume: Array) -> "Reference":
         freedom, decay = _freedom(space), 1 / (2 + 5 * levels.std((0, 1)))
         constant = gammaln((freedom + space.free) / 2) - gammaln(freedom / 2)
         constant = constant - space.free / 2 * np.log(freedom * np.pi) + log_volume
         if space.levels:
             lower, upper, few, _ = space.bounds
-            constant = constant + np.where(few, -np.log(upper - lower + 1), np.log(np.tanh(decay / 2))).sum(
-                -1
-            )
+            constant = constant + np.where(few, -np.log(upper - lower + 1), np.log(np.tanh(decay / 2))).sum(-1)
             decay = decay * ~few
         return cls(centre, inverse, levels.mean((0, 1)).round(), decay, constant)
 
@@ -71,9 +65,7 @@ class Reference(NamedTuple):
     def draw(self, space: Space, count: int, rng: np.random.Generator) -> np.ndarray:
         freedom, shape = _freedom(space), (count, *self.middle.shape)
         z = rng.standard_normal((count, *self.centre.shape))
-        free = self.centre + multiply(
-            np, self.root, z * np.sqrt(freedom / rng.chisquare(freedom, (*shape[:2], 1)))
-        )
+        free = self.centre + multiply(np, self.root, z * np.sqrt(freedom / rng.chisquare(freedom, (*shape[:2], 1))))
         if not space.levels:
             return free
         lower, upper, few, _ = space.bounds

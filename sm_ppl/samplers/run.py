@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from tqdm.auto import tqdm
 
-from sm_ppl.backends import Array, Function
+from sm_ppl.backends import Array, Function, Nuts
 from sm_ppl.errors import ScoreMatchingError, recovering, require_count
-from sm_ppl.models.host import Host, Nuts
+from sm_ppl.models.host import Host
 from sm_ppl.samplers.chains import Chains, Record, concatenate
 from sm_ppl.samplers.langevin import multiply, unadjusted
 from sm_ppl.samplers.space import Space
@@ -54,9 +54,7 @@ def progress_bar(shown: bool | None, description: str, total: int | None = None)
 
 def require_room(size: int, remedy: str) -> None:
     if size > MAX_OUTPUT:
-        raise ScoreMatchingError(
-            f"The result would hold {size:,} numbers, past the limit of {MAX_OUTPUT:,}. {remedy}"
-        )
+        raise ScoreMatchingError(f"The result would hold {size:,} numbers, past the limit of {MAX_OUTPUT:,}. {remedy}")
 
 
 def run_chains(

@@ -54,11 +54,7 @@ class Explorer:
 
         self._both, self.chains = backend.compile(both), Chains(space, bridge, rng, _BLOCK)
         count, points = 64 if self.rows == 1 else 8, space.position(density.points)
-        start = (
-            np.tile(points, (count, 1, 1))
-            if self.rows > 1
-            else points[rng.integers(len(points), size=(count, 1))]
-        )
+        start = np.tile(points, (count, 1, 1)) if self.rows > 1 else points[rng.integers(len(points), size=(count, 1))]
         self.reference = Reference.covering(space, np.stack([start, start + 1e-3]))
         self._place(start, 1.0)
         self.reference = Reference.covering(space, self.chains.warm_up(150, lambda _: None)["position"])
@@ -78,9 +74,7 @@ class Explorer:
     def route(self) -> str:
         return self.chains.route
 
-    def levels(
-        self, positions: np.ndarray, reference: Reference | None = None
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def levels(self, positions: np.ndarray, reference: Reference | None = None) -> tuple[np.ndarray, np.ndarray]:
         """The log densities of the target and of the reference."""
         free, levels = np.split(positions, [self.space.free], -1)
         inside = self.space.clip(levels)
@@ -94,14 +88,10 @@ class Explorer:
     def temper(self, groups: int, size: int, tick: Callable[[], Any] = lambda: None) -> Population:
         """Sequential Monte Carlo, raising the power as far at each stage as leaves most particles alive."""
         space, chains, shape = self.space, self.chains, (groups, size, self.rows)
-        require_room(
-            4 * _BLOCK * prod(shape) * self.density.block.width, "Ask for fewer draws, or pass fewer rows."
-        )
+        require_room(4 * _BLOCK * prod(shape) * self.density.block.width, "Ask for fewer draws, or pass fewer rows.")
         positions = self.reference.draw(space, groups * size, self.rng)
         root = identity(self.rows, space.free)
-        chains.precondition(
-            root * (self.reference.root[..., None] if root.ndim == 3 else self.reference.root)
-        )
+        chains.precondition(root * (self.reference.root[..., None] if root.ndim == 3 else self.reference.root))
         power, log_normalizers = 0.0, np.zeros((groups, self.rows))
         for stage in range(1, _MAX_TEMPERATURES):
             gaps = self.gaps(positions).reshape(shape)
@@ -186,9 +176,7 @@ def resample(weights: np.ndarray, count: int, rng: np.random.Generator) -> np.nd
     marks = (
         rng.permuted(np.tile(np.arange(count), (groups * rows, 1)), axis=1) + rng.random((groups * rows, 1))
     ) / count
-    index = (
-        np.searchsorted((cumulative / cumulative[:, -1:] + offsets).ravel(), marks + offsets) - size * offsets
-    )
+    index = np.searchsorted((cumulative / cumulative[:, -1:] + offsets).ravel(), marks + offsets) - size * offsets
     return index.clip(0, size - 1).reshape(groups, rows, count).swapaxes(1, 2)
 
 

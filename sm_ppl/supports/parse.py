@@ -41,9 +41,7 @@ def parse_support(backend: Backend, constraint: Any, event_shape: tuple[int, ...
     support = constraint if isinstance(constraint, Support) else _BY_NAME.get(type(constraint).__name__)
     if isinstance(support, Sphere | Simplex):
         if not event_shape or event_shape[-1] < 2:
-            raise ScoreMatchingError(
-                f"{support} needs an event_shape of two or more coordinates, not {event_shape}."
-            )
+            raise ScoreMatchingError(f"{support} needs an event_shape of two or more coordinates, not {event_shape}.")
         count = width // event_shape[-1]
         return Product.of([support] * count, [event_shape[-1]] * count)
     if support is not None:
@@ -59,9 +57,7 @@ def parse_support(backend: Backend, constraint: Any, event_shape: tuple[int, ...
         raise ScoreMatchingError(
             f"the support {constraint} holds no more than one value. Widen it, or drop the column."
         )
-    return Product.of(
-        [between(a, b, constraint.is_discrete) for a, b in zip(lower, upper, strict=True)], [1] * width
-    )
+    return Product.of([between(a, b, constraint.is_discrete) for a, b in zip(lower, upper, strict=True)], [1] * width)
 
 
 def between(lower: float, upper: float, discrete: bool = False) -> Support:
@@ -72,9 +68,7 @@ def between(lower: float, upper: float, discrete: bool = False) -> Support:
 
 def _bound(backend: Backend, bound: Any, event_shape: tuple[int, ...]) -> np.ndarray:
     values = backend.numpy(bound).astype(float)
-    values = np.broadcast_to(values, np.broadcast_shapes(values.shape, event_shape)).reshape(
-        -1, prod(event_shape)
-    )
+    values = np.broadcast_to(values, np.broadcast_shapes(values.shape, event_shape)).reshape(-1, prod(event_shape))
     if (values != values[0]).any():
         raise ScoreMatchingError(
             "the support's bounds differ between rows. Shift or scale the data so that they are equal."

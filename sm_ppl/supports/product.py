@@ -27,9 +27,7 @@ class Product(Continuous):
         for support, end, width in zip(supports, np.cumsum(widths).tolist(), widths, strict=True):
             for inner, columns in pieces_of(support, width):
                 shifted = tuple(end - width + column for column in columns)
-                twin = next(
-                    (i for i, piece in enumerate(pieces) if piece[0] == inner and inner.coordinatewise), None
-                )
+                twin = next((i for i, piece in enumerate(pieces) if piece[0] == inner and inner.coordinatewise), None)
                 if twin is None:
                     pieces.append((inner, shifted))
                 else:
@@ -67,20 +65,14 @@ class Product(Continuous):
 
     def select(self, chosen: np.ndarray) -> Support:
         position = np.cumsum(chosen) - 1
-        pieces = [
-            (s, tuple(position[list(columns)].tolist())) for s, columns in self.pieces if chosen[columns[0]]
-        ]
+        pieces = [(s, tuple(position[list(columns)].tolist())) for s, columns in self.pieces if chosen[columns[0]]]
         return pieces[0][0] if len(pieces) == 1 else Product(tuple(pieces))
 
     def contains(self, backend: Backend, x: np.ndarray) -> np.ndarray:
-        return np.all(
-            [support.contains(backend, x[..., columns]) for support, columns in self._each()], axis=0
-        )
+        return np.all([support.contains(backend, x[..., columns]) for support, columns in self._each()], axis=0)
 
     def outline(self, backend: Backend, x: np.ndarray) -> object:
-        return [
-            (support.outline(backend, x[..., columns]), tuple(columns)) for support, columns in self._each()
-        ]
+        return [(support.outline(backend, x[..., columns]), tuple(columns)) for support, columns in self._each()]
 
     def discrete(self, width: int) -> np.ndarray:
         return self._merge(np, [support.discrete(len(columns)) for support, columns in self._each()])
@@ -109,9 +101,7 @@ class Product(Continuous):
         return self._merge(np, [support.typical(backend, len(columns)) for support, columns in self._each()])
 
     def near(self, backend: Backend, x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        return self._merge(
-            np, [support.near(backend, x[..., columns], rng) for support, columns in self._each()]
-        )
+        return self._merge(np, [support.near(backend, x[..., columns], rng) for support, columns in self._each()])
 
     def weight(self, backend: Backend, x: Array, scales: Scales) -> Array:
         return self._gather("weight", backend, x, scales)
@@ -132,9 +122,7 @@ class Product(Continuous):
         return np.concatenate([support.to_free(x[..., columns]) for support, columns in self._each()], -1)
 
     def from_free(self, backend: Backend, z: Array) -> tuple[Array, Array]:
-        points, extras = zip(
-            *(s.from_free(backend, z[..., place]) for s, place in self.free_pieces), strict=True
-        )
+        points, extras = zip(*(s.from_free(backend, z[..., place]) for s, place in self.free_pieces), strict=True)
         return self._merge(backend.xp, points), sum(extras)
 
     def cover(self, centre: np.ndarray, scale: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -153,21 +141,15 @@ class Product(Continuous):
     @cached_property
     def free_pieces(self) -> list[tuple[Any, slice]]:
         """Each support with its place among the free coordinates."""
-        widths = [
-            support.to_free(np.full((1, len(columns)), 0.5)).shape[1] for support, columns in self.pieces
-        ]
+        widths = [support.to_free(np.full((1, len(columns)), 0.5)).shape[1] for support, columns in self.pieces]
         ends = np.cumsum(widths).tolist()
-        return [
-            (piece[0], slice(end - w, end)) for piece, end, w in zip(self.pieces, ends, widths, strict=True)
-        ]
+        return [(piece[0], slice(end - w, end)) for piece, end, w in zip(self.pieces, ends, widths, strict=True)]
 
     def _each(self) -> Iterator[tuple[Any, np.ndarray]]:
         return ((support, np.array(columns)) for support, columns in self.pieces)
 
     def _gather(self, method: str, backend: Backend, x: Array, scales: Scales) -> Array:
-        each = [
-            getattr(s, method)(backend, x[..., c], scales.map(lambda v, c=c: v[c])) for s, c in self._each()
-        ]
+        each = [getattr(s, method)(backend, x[..., c], scales.map(lambda v, c=c: v[c])) for s, c in self._each()]
         return self._merge(backend.xp, each)
 
     def _merge(self, xp: Any, values: Sequence[Array]) -> Array:

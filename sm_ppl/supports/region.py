@@ -33,9 +33,7 @@ class Region(Continuous):
 
     def depth(self, backend: Backend, x: Array) -> Array:
         depth = backend.evaluate(self.inside, x.reshape((-1, *self.event_shape)))
-        if tuple(depth.shape) != (np.prod(x.shape[:-1]),) or not backend.xp.isdtype(
-            depth.dtype, "real floating"
-        ):
+        if tuple(depth.shape) != (np.prod(x.shape[:-1]),) or not backend.xp.isdtype(depth.dtype, "real floating"):
             raise ScoreMatchingError(
                 "region(inside) must give one real number for each row: zero on the edge, not a boolean."
             )
@@ -56,9 +54,7 @@ class Region(Continuous):
 
         spread = super().scales(backend, depth(x), robust, lambda f: average(lambda y: f(depth(y)))).spread
         if not spread > 0:
-            raise ScoreMatchingError(
-                "region(inside) is the same for every row. It must fall to zero at the edge."
-            )
+            raise ScoreMatchingError("region(inside) is the same for every row. It must fall to zero at the edge.")
         return super().scales(backend, x, robust, average)._replace(depth=np.full(x.shape[1], spread[0]))
 
     def weight(self, backend: Backend, x: Array, scales: Scales) -> Array:

@@ -59,9 +59,7 @@ class Sphere(Continuous):
         return (2 - x.shape[-1]) * _direction(backend, x)
 
     def from_free(self, backend: Backend, z: Array) -> tuple[Array, Array]:
-        return _direction(backend, z), radial_log_density(
-            backend, backend.xp.sum(z * z, axis=-1), z.shape[-1]
-        )
+        return _direction(backend, z), radial_log_density(backend, backend.xp.sum(z * z, axis=-1), z.shape[-1])
 
     def cover(self, centre: np.ndarray, scale: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return 0 * centre, np.full(scale.shape, scale.shape[-1] ** -0.5)
@@ -78,8 +76,4 @@ def _direction(backend: Backend, x: Array) -> Array:
 def radial_log_density(backend: Backend, square: Array, width: int) -> Array:
     """A density of the squared radius's root that peaks near one and integrates to one along each ray."""
     half = (width + _HOLLOW) / 2
-    return (
-        _HOLLOW / 2 * backend.xp.log(square)
-        - half * square
-        + float(np.log(2) + half * np.log(half) - gammaln(half))
-    )
+    return _HOLLOW / 2 * backend.xp.log(square) - half * square + float(np.log(2) + half * np.log(half) - gammaln(half))

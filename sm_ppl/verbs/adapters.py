@@ -127,20 +127,14 @@ class Adapters(Verb):
         ScoreModel
         """
         with self._host.isolated():
-            program = bind_trained(
-                self._host, model, args, model_kwargs, params, drawn=[site] if site else []
-            )
+            program = bind_trained(self._host, model, args, model_kwargs, params, drawn=[site] if site else [])
             if program.parameters:
                 raise ScoreMatchingError(
                     f"The latent site {program.names()} has no value. Pass one in "
                     "params=, such as fit(...).params or a guide's median."
                 )
             blocks = find_structure(program, None, data, support, also=site).blocks
-            chosen = [
-                block for block in blocks if site is None or site in (part.name for part in block.parts)
-            ]
+            chosen = [block for block in blocks if site is None or site in (part.name for part in block.parts)]
             if len(chosen) != 1:
-                raise ScoreMatchingError(
-                    f"Set site= to one of {listed([block.parts[0].name for block in blocks])}."
-                )
+                raise ScoreMatchingError(f"Set site= to one of {listed([block.parts[0].name for block in blocks])}.")
             return Fitted(program.run({}), chosen[0])

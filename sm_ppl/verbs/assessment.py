@@ -86,9 +86,7 @@ class Assessment(Verb):
             )
         with self._host.isolated():
             selection = sites, data, support
-            program, structure, draws = bind_posterior(
-                self._host, model, groups, args, model_kwargs, params, selection
-            )
+            program, structure, draws = bind_posterior(self._host, model, groups, args, model_kwargs, params, selection)
             if program.placeholders:
                 raise ScoreMatchingError(f"Site '{next(iter(program.placeholders))}' has no data. Pass it.")
             found, error = log_likelihood(program, structure, draws, generator(seed))
@@ -126,14 +124,8 @@ class Assessment(Verb):
             and ``difference_stderr`` are their standard errors.
         """
         require_count("folds", folds, 2)
-        if (
-            not isinstance(fits, Mapping)
-            or not fits
-            or not all(isinstance(fit, Fit) for fit in fits.values())
-        ):
-            raise ScoreMatchingError(
-                "compare takes a dict of fits by name, such as {'normal': fit, 'quartic': other}."
-            )
+        if not isinstance(fits, Mapping) or not fits or not all(isinstance(fit, Fit) for fit in fits.values()):
+            raise ScoreMatchingError("compare takes a dict of fits by name, such as {'normal': fit, 'quartic': other}.")
         seed, scores, first = int(generator(seed).integers(2**31)), {}, None
         with self._host.isolated(), progress_bar(progress, "compare", len(fits)) as bar:
             bound = {name: self._rebind(fit, args) for name, fit in fits.items()}
@@ -144,8 +136,7 @@ class Assessment(Verb):
                 run = program.at(program.backend.array(program.start))
                 rows = [program.backend.numpy(a) for block in structure.blocks for a in block.rows(run)]
                 outline = [
-                    b.support.outline(program.backend, x)
-                    for b, x in zip(structure.blocks, rows[::2], strict=True)
+                    b.support.outline(program.backend, x) for b, x in zip(structure.blocks, rows[::2], strict=True)
                 ]
                 first = first or (outline, rows)
                 if outline != first[0] or not all(map(np.array_equal, rows, first[1])):
@@ -203,9 +194,7 @@ class Assessment(Verb):
         origin, host = fit._origin, self._host
         if isinstance(origin, Network):
             if not args or (origin.data is not None and np.array_equal(origin.rows(args[0]), origin.data)):
-                raise ScoreMatchingError(
-                    "A network is compared on rows that it was not trained on. Pass them."
-                )
+                raise ScoreMatchingError("A network is compared on rows that it was not trained on. Pass them.")
             program = Program.bind(host, origin, args)
             return program, find_structure(program), {}, True
         old, options = origin.program, origin.options
@@ -245,12 +234,8 @@ def _scores(
             kept = [fold[each] != left_out for each in units]
             with warnings.catch_warnings(action="ignore", category=ScoreMatchingWarning):
                 loss = Loss(program, structure, options.get("objective"), options.get("clusters"), rng, kept)
-                found = estimate(
-                    loss, options.get("calibration", "auto"), options["refine"], rng, lambda _: None
-                )
+                found = estimate(loss, options.get("calibration", "auto"), options["refine"], rng, lambda _: None)
             run = program.at(backend.array(found.point))
-        losses = np.where(
-            fold[labels] == left_out, np.concatenate([term.row_losses(run) for term in terms]), losses
-        )
+        losses = np.where(fold[labels] == left_out, np.concatenate([term.row_losses(run) for term in terms]), losses)
     sizes = np.bincount(labels, counts)
     return np.bincount(labels, counts * losses)[sizes > 0], sizes[sizes > 0]

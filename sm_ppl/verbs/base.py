@@ -46,9 +46,7 @@ class Verb:
 
     def _require_score_model(self, model: Any) -> ScoreModel:
         if not isinstance(model, ScoreModel) or type(model.host) is not type(self._host):
-            raise ScoreMatchingError(
-                "Expected a ScoreModel: fit(...).score_model, from_model or from_potential."
-            )
+            raise ScoreMatchingError("Expected a ScoreModel: fit(...).score_model, from_model or from_potential.")
         return model
 
     def _engine(self, engine: str) -> Host:
@@ -113,15 +111,9 @@ def bind_posterior(
             "Pass the same sites=, data= and support= as before."
         )
     sampled = {name: values for name, values in by_site(posterior).items() if name not in params}
-    draws = {
-        name: values.reshape(-1, *values.shape[2:])
-        for name, values in sampled.items()
-        if name in program.held
-    }
+    draws = {name: values.reshape(-1, *values.shape[2:]) for name, values in sampled.items() if name in program.held}
     if not draws:
-        raise ScoreMatchingError(
-            "The posterior holds no latent site of this model. For fixed parameters use sample."
-        )
+        raise ScoreMatchingError("The posterior holds no latent site of this model. For fixed parameters use sample.")
     return program, structure, draws
 
 

@@ -88,7 +88,7 @@ class Fitting(Verb):
             The model's keyword arguments.
         engine : {"auto", "eager", "trace", "jax", "jit"}, optional
             NumPyro's compiled route is ``"jit"``. Pyro's is ``"trace"``, a graph of torch operations, which a
-            sampler replays in ``"jax"`` where that is installed. A model that cannot take a route falls back.
+            sampler replays in ``"jax"`` where NumPyro is installed. A model that cannot take a route falls back.
         seed : int, optional
             For the noise of `Sliced` and `Denoising`, a network's batches and the draws of `refine`.
         progress : bool, optional

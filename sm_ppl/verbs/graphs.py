@@ -98,9 +98,7 @@ class Graphs(Verb):
                 "Every graph on the path is too dense to refit on these rows. Use larger penalties."
             )
         scores = (
-            cross_validate(loss, penalties[order], ridge, rng)
-            if select == "cv"
-            else [each.criterion for each in found]
+            cross_validate(loss, penalties[order], ridge, rng) if select == "cv" else [each.criterion for each in found]
         )
         criterion = np.full(len(order), np.inf)
         criterion[order[: len(found)]] = scores[: len(found)]
@@ -125,13 +123,9 @@ class Graphs(Verb):
             raise ScoreMatchingError("x has two columns with one name. Rename one.")
         require_finite("x", ~np.isfinite(data).all(1))
         if (outside := ~kind.support.contains(backend, data)).any():
-            raise ScoreMatchingError(
-                f"x has data outside this family's support, {kind.support}, in {where(outside)}."
-            )
+            raise ScoreMatchingError(f"x has data outside this family's support, {kind.support}, in {where(outside)}.")
         if (constant := np.ptp(data, axis=0) == 0).any():
-            raise ScoreMatchingError(
-                f"x is constant in column {names[constant.argmax()]!r}. Drop the column."
-            )
+            raise ScoreMatchingError(f"x is constant in column {names[constant.argmax()]!r}. Drop the column.")
         return data, names
 
 

@@ -50,9 +50,7 @@ class Loading(Verb):
 
         def require_shapes(values: Mapping[str, Any]) -> None:
             ours, theirs = ({name: tuple(v.shape) for name, v in each.items()} for each in (saved, values))
-            require_same(
-                path, "parameters", dict(ours.items() - theirs.items()), dict(theirs.items() - ours.items())
-            )
+            require_same(path, "parameters", dict(ours.items() - theirs.items()), dict(theirs.items() - ours.items()))
 
         origin: Origin | Network
         if isinstance(model, Network):
@@ -82,8 +80,4 @@ class Loading(Verb):
         stderr = {name: backend.export(value) for name, value in groups.get("stderr", {}).items()}
         facts = [header[name] for name in ("converged", "calibration", "description", "flaw")]
         fit = Fit(params, stderr, *facts, history=None, _origin=origin, _entries=header["entries"])  # type: ignore[misc]
-        return (
-            replace(fit, history=history_table(groups["training"]["history"]))
-            if "training" in groups
-            else fit
-        )
+        return replace(fit, history=history_table(groups["training"]["history"])) if "training" in groups else fit

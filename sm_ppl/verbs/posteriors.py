@@ -106,9 +106,7 @@ class Posteriors(Verb):
             if bound.whole:
                 return _groups(program, bound.structure, values, len(draws.positions), **attrs)
             # What has a value for each row is known only for a sample of them.
-            values = {
-                name: v for name, v in values.items() if len(posterior.loss.units[0]) not in v.shape[1:]
-            }
+            values = {name: v for name, v in values.items() if len(posterior.loss.units[0]) not in v.shape[1:]}
             return _groups(program, bound.structure, values, len(draws.positions), **attrs) | {
                 "observed_data": dataset({}, Labels())
             }
@@ -211,12 +209,8 @@ class Posteriors(Verb):
         def work(bound: Bound) -> Calibrated:
             energy = calibrate(bound.loss(options)[0], calibration, lambda _: bar.update())
             if not bound.whole:
-                raise ScoreMatchingError(
-                    "score_matched needs data that fits in memory. Use sample_posterior."
-                )
-            return Calibrated(
-                bound.whole, bound.structure, energy, "Call score_matched again with the new ones."
-            )
+                raise ScoreMatchingError("score_matched needs data that fits in memory. Use sample_posterior.")
+            return Calibrated(bound.whole, bound.structure, energy, "Call score_matched again with the new ones.")
 
         with host.backend.placed(args), host.isolated(), progress_bar(progress, "calibration") as bar:
             matched = over_rows(
@@ -233,9 +227,7 @@ class Posteriors(Verb):
 
 def _with_latents(program: Program) -> Program:
     if not program.parameters:
-        raise ScoreMatchingError(
-            "The model has nothing to estimate: no latent site. Give a parameter a prior."
-        )
+        raise ScoreMatchingError("The model has nothing to estimate: no latent site. Give a parameter a prior.")
     return program
 
 
@@ -243,14 +235,10 @@ def _groups(program: Program, structure: Structure, values: Any, chains: int, **
     run, numpy = program.probe(0), program.backend.numpy
     labels = find_labels(run)
     observed = {site.name: numpy(site.value) for site in run.of_kind("observed")}
-    observed |= {
-        name: numpy(value) for block in structure.blocks for name, value in block.values(run).items()
-    }
+    observed |= {name: numpy(value) for block in structure.blocks for name, value in block.values(run).items()}
     posterior = {name: np.reshape(value, (chains, -1, *value.shape[1:])) for name, value in values.items()}
     return {
         "posterior": dataset(posterior, labels, support=structure.describe(), **attrs),
         "observed_data": dataset(observed, labels, sampled=False),
-        "constant_data": dataset(
-            {name: numpy(value) for name, value in program.held.items()}, labels, sampled=False
-        ),
+        "constant_data": dataset({name: numpy(value) for name, value in program.held.items()}, labels, sampled=False),
     }

@@ -69,9 +69,7 @@ class Sampling(Verb):
             with host.isolated():
                 labels = Labels() if network else find_labels(target.whole)
             labels.dims = {
-                name: dims[len(dims) - values[name].ndim + 2 :]
-                for name, dims in labels.dims.items()
-                if name in values
+                name: dims[len(dims) - values[name].ndim + 2 :] for name, dims in labels.dims.items() if name in values
             }
             return dataset(values, labels, method=method, engine=draws.route)
 
@@ -131,9 +129,7 @@ class Sampling(Verb):
         host, groups = self._engine(engine), groups_of(idata)
         with host.backend.placed(args), host.isolated():
             selection = sites, data, support
-            program, structure, draws = bind_posterior(
-                host, model, groups, args, model_kwargs, params, selection
-            )
+            program, structure, draws = bind_posterior(host, model, groups, args, model_kwargs, params, selection)
             found = predict(program, structure, draws, generator(seed), progress)
             labels = find_labels(program.run({name: program.held[name] for name in draws}))
         return to_arviz(with_group(groups, "posterior_predictive", found, labels))

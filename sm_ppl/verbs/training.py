@@ -46,15 +46,11 @@ def fit_network(host: Host, model: Network, args: Any, schedule: Schedule, optio
 
     fit = _run(host, network_problem(network, x, objective), schedule, description, finish, options)
     if fit.flaw:
-        warn(
-            f"{fit.flaw} Its score stands, but it cannot be sampled. sm.EnergyMLP has a tail that always can."
-        )
+        warn(f"{fit.flaw} Its score stands, but it cannot be sampled. sm.EnergyMLP has a tail that always can.")
     return fit
 
 
-def fit_by_minibatch(
-    program: Program, structure: Structure, schedule: Schedule, options: Mapping[str, Any]
-) -> Fit:
+def fit_by_minibatch(program: Program, structure: Structure, schedule: Schedule, options: Mapping[str, Any]) -> Fit:
     backend = program.backend
     problem, description = program_problem(program, structure, options["objective"])
 
