@@ -8,6 +8,7 @@ import pytest
 from helpers import Library, assert_close, assert_mean, assert_moments, draws, no_guide, numpy
 
 from sm_ppl import Interrupted, ScoreMatchingError
+from sm_ppl.inference.problems import network_problem
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fitted density that cannot be normalized")
 
@@ -182,6 +183,13 @@ def test_the_forward_laplacian_is_the_laplacian(lib, rng):
         gradient, laplacian = backend.laplacian(function, lib.array(x), lib.array(roots))
     assert_close(gradient, (ahead - behind) / 2e-4, atol=1e-5)
     assert_close(laplacian, (ahead + behind - 2 * here).sum(1) / 1e-8, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["torch", "linen"])
+def test_common_layers_take_the_forward_laplacian(kind, rng):
+    (lib, network), x = mlp(kind), rng.normal(size=(50, 2))
+    for each in (network, lib.sm.EnergyMLP(4, 2)):
+        assert network_problem(lib.sm.from_energy(each, example=x[0]), x, lib.sm.Exact()).passes == 2
 
 
 def test_plots_show_the_score_and_keep_labels_as_text(one, rng):

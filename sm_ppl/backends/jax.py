@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import folx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +12,7 @@ from jax.experimental.multihost_utils import process_allgather
 
 from sm_ppl.backends import Array, Backend, Function
 from sm_ppl.backends.jax_cache import Shared
+from sm_ppl.backends.jax_laplacian import laplacian
 from sm_ppl.backends.jax_training import JaxDescent, open_module
 
 
@@ -105,11 +105,7 @@ class Jax(Backend):
         return x @ weight.T + bias
 
     def laplacian(self, function: Function, x: Array, roots: Array) -> tuple[Array, Array]:
-        def one(row: Array) -> tuple[Array, Array]:
-            found = folx.forward_laplacian(lambda u: function((row + roots * u)[None])[0])(jnp.zeros_like(row))
-            return found.jacobian.dense_array, found.laplacian
-
-        return jax.vmap(one)(x)
+        return laplacian(function, x, roots)
 
     def open_module(self, network: Any, inputs: tuple[Array, ...]) -> Any:
         return open_module(network, inputs)

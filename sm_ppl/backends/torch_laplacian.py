@@ -67,6 +67,8 @@ class _Forward(TorchFunctionMode):
         result = function(*args, **kwargs)
         if not tracked or not any(map(torch.is_tensor, tree_leaves(result))) or id(result) in self.jets:
             return result
+        if name == "to" and id(args[0]) not in self.jets:
+            return result
         first, alone = self.jets.get(id(args[0])), len(tracked) == 1
         if name in ("mul", *_SIGNS) and not kwargs:
             found = self._binary(name, args, result)

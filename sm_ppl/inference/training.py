@@ -16,7 +16,7 @@ NUM_STEPS = 4000
 _ROUND = 100
 _PATIENCE = 10
 _HELD_OUT = 2048
-_PIECE = 1200
+_PIECE = 3000
 
 
 class Problem(NamedTuple):

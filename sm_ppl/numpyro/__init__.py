@@ -3,7 +3,7 @@
 # ruff: noqa: E402
 from sm_ppl.errors import ScoreMatchingError, ScoreMatchingWarning, require_extra
 
-require_extra("numpyro", "numpyro", "optax", "folx")
+require_extra("numpyro", "numpyro", "optax")
 
 from sm_ppl.models.architectures import EnergyMLP, ScoreMLP
 from sm_ppl.models.score_model import ScoreModel
