@@ -22,7 +22,7 @@ def test_the_posterior_is_that_of_exact_bayes(lib, rng, method, unit):
     assert_moments(idata["posterior"]["scale"], x.std(), x.std() / np.sqrt(4000), slack=0.06)
     assert_close(draws(idata, "variance"), draws(idata, "scale") ** 2)
     assert idata["posterior"].attrs["calibration"] == "sandwich"
-    assert idata["posterior"].attrs["engine"] == ("trace" if lib.is_pyro else "jit")
+    assert idata["posterior"].attrs["engine"] == ("jax" if lib.is_pyro else "jit")
 
 
 def test_a_family_is_gaussian_in_its_natural_parameters_and_reduced_once(lib, rng):
