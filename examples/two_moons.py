@@ -13,7 +13,7 @@ x, _ = make_moons((4000, 1000), noise=0.06, random_state=0)
 _, axes = plt.subplots(2, 3, figsize=(12, 6.5))
 
 for ax, objective in zip(axes[0], [sm.Exact(), sm.Sliced(), sm.Denoising(0.05)], strict=True):
-    fit = sm.fit(sm.from_energy(sm.EnergyMLP(48), example=x[0]), x, objective=objective, num_steps=2000)
+    fit = sm.fit(sm.from_energy(sm.EnergyMLP(48), example=x[0]), x, objective=objective, num_steps=1500)
     sm.plot_score(fit.score_model, x, ax=ax).set_title(type(objective).__name__)
 
 fit = sm.fit(sm.from_score(sm.ScoreMLP(64), example=x[0]), x, objective=sm.Denoising(sm.choose_sigmas(x)))

@@ -133,7 +133,7 @@ class Backend(ABC):
 
     def spread(self, chunk: np.ndarray, like: Any) -> Array:
         """`chunk`, with its rows divided among the devices that hold `like`."""
-        return self.array(chunk)
+        return self.feed(chunk)
 
     def placed(self, args: Any) -> AbstractContextManager[Any]:
         """Make new arrays on the device that holds the arrays among `args`."""

@@ -130,7 +130,7 @@ class Jax(Backend):
     def spread(self, chunk: np.ndarray, like: Any) -> Array:
         devices = sorted(like.sharding.addressable_devices, key=lambda each: each.id) if self.is_array(like) else []
         if len(devices) < 2 or len(chunk) % len(devices) or not chunk.size:
-            return self.array(chunk)
+            return self.feed(chunk)
         return jax.device_put(chunk, jax.NamedSharding(jax.sharding.Mesh(np.array(devices), "rows"), jax.P("rows")))
 
     def stop_gradient(self, x: Array) -> Array:

@@ -10,7 +10,7 @@ from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.families.directional import circle_statistics
 from sm_ppl.families.pairwise import power_statistics
 from sm_ppl.graphs.losses import Binary, Design, GraphLoss, Smooth
-from sm_ppl.inference.checks import require_enough_weight
+from sm_ppl.inference.checks.density import require_enough_weight
 from sm_ppl.models.blocks import Block, Part
 from sm_ppl.objectives import Density, Exact, PseudoLikelihood, choose_objective
 from sm_ppl.supports import Box, Circular, Integers, Real, Support

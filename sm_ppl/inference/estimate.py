@@ -6,14 +6,14 @@ import numpy as np
 
 from sm_ppl.backends import Array, Function
 from sm_ppl.errors import ScoreMatchingError, listed, warn
-from sm_ppl.inference.calibration import calibrate
+from sm_ppl.inference.calibration.choose import calibrate
+from sm_ppl.inference.calibration.sandwich import find_sandwich
+from sm_ppl.inference.likelihood.refine import refined
 from sm_ppl.inference.linalg import Columns, Spectrum
-from sm_ppl.inference.loss import Loss
+from sm_ppl.inference.loss.total import Loss
 from sm_ppl.inference.minimum import find_minimum
 from sm_ppl.inference.optimize import Tick
 from sm_ppl.inference.posterior import Posterior
-from sm_ppl.inference.refine import refined
-from sm_ppl.inference.sandwich import find_sandwich
 from sm_ppl.models.linear import InValues
 
 

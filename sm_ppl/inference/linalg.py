@@ -10,6 +10,9 @@ from sm_ppl.backends import Array, Backend, Function
 BUDGET = 4_000_000
 """How many numbers one batch of derivatives should hold in each intermediate array."""
 
+CHUNK = 600_000
+"""The same for a chunk of rows, where staying in the cache is worth more than fewer calls."""
+
 RANK_TOLERANCE = 1e-13
 
 

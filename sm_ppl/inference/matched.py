@@ -9,8 +9,8 @@ import numpy as np
 
 from sm_ppl.backends import Array, Function
 from sm_ppl.errors import ScoreMatchingError
-from sm_ppl.inference.energies import Calibration
-from sm_ppl.inference.terms import Term
+from sm_ppl.inference.calibration.energies import Calibration
+from sm_ppl.inference.loss.terms import Term
 from sm_ppl.models.arguments import Arguments
 from sm_ppl.models.program import Program
 from sm_ppl.models.structure import Structure

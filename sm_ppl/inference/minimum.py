@@ -8,9 +8,9 @@ import numpy as np
 from sm_ppl.backends import Array
 from sm_ppl.errors import ScoreMatchingError, Uncalibrated
 from sm_ppl.inference.linalg import Spectrum
-from sm_ppl.inference.loss import Loss
+from sm_ppl.inference.loss.reduction import LinearTerm
+from sm_ppl.inference.loss.total import Loss
 from sm_ppl.inference.optimize import Minimum, Tick, minimize
-from sm_ppl.inference.reduction import LinearTerm
 
 
 def find_minimum(loss: Loss, tick: Tick) -> Minimum:

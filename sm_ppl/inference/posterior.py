@@ -7,9 +7,9 @@ import numpy as np
 
 from sm_ppl.backends import Array
 from sm_ppl.errors import ScoreMatchingError
-from sm_ppl.inference.energies import Calibration
+from sm_ppl.inference.calibration.energies import Calibration
 from sm_ppl.inference.linalg import Spectrum, hessian
-from sm_ppl.inference.loss import Loss
+from sm_ppl.inference.loss.total import Loss
 from sm_ppl.inference.optimize import Minimum, Tick, minimize
 from sm_ppl.models.validation import require_finite_arguments
 from sm_ppl.samplers.run import Draws, Plan, run_chains

@@ -9,8 +9,8 @@ from scipy.special import softmax
 
 from sm_ppl.backends import Array, Function
 from sm_ppl.errors import ScoreMatchingError
+from sm_ppl.inference.checks.tails import require_normalizable
 from sm_ppl.inference.draws import map_draws, notable
-from sm_ppl.inference.tails import require_normalizable
 from sm_ppl.models.blocks import Block
 from sm_ppl.models.conditional import Conditional
 from sm_ppl.models.program import Program, Run

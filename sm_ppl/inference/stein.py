@@ -10,8 +10,8 @@ import numpy as np
 
 from sm_ppl.backends import Array, Function
 from sm_ppl.inference.linalg import Columns, Spectrum
-from sm_ppl.inference.loss import Loss
-from sm_ppl.inference.terms import Term
+from sm_ppl.inference.loss.terms import Term
+from sm_ppl.inference.loss.total import Loss
 
 _FEATURES = 96
 _SIMULATIONS = 20_000

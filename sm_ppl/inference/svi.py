@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from sm_ppl.errors import ScoreMatchingError, require_count
-from sm_ppl.inference.calibration import calibrate, require_calibration
-from sm_ppl.inference.checks import checked_terms
-from sm_ppl.inference.energies import Adjusted
-from sm_ppl.inference.loss import Loss, require_all_rows
+from sm_ppl.inference.calibration.choose import calibrate, require_calibration
+from sm_ppl.inference.calibration.energies import Adjusted
+from sm_ppl.inference.calibration.sandwich import find_sandwich
+from sm_ppl.inference.checks.density import checked_terms
+from sm_ppl.inference.loss.terms import Term
+from sm_ppl.inference.loss.total import Loss, require_all_rows
 from sm_ppl.inference.matched import Calibrated, Direct, Matched
 from sm_ppl.inference.minimum import find_minimum
-from sm_ppl.inference.sandwich import find_sandwich
-from sm_ppl.inference.terms import Term
 from sm_ppl.models.arguments import Arguments
 from sm_ppl.models.host import Host
 from sm_ppl.models.program import Program

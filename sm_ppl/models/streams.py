@@ -1,6 +1,6 @@
 """Arguments with too many rows to hold at once: long arrays, re-iterable batches, and other workers' shards."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,8 +31,6 @@ class Stream:
     def __init__(self, backend: Backend, args: Sequence[Any]) -> None:
         self.backend, self.args = backend, [backend.local(arg) for arg in args]
         self.loader = next((i for i, arg in enumerate(args) if _is_loader(arg)), None)
-        if self.loader is not None and isinstance(args[self.loader], Iterator):
-            raise ScoreMatchingError("The batches are read several times, so pass a DataLoader, not an iterator.")
         lengths = [arg.shape[0] if getattr(arg, "shape", ()) else -1 for arg in self.args]
         self.places = [i for i, length in enumerate(lengths) if length == max(lengths) >= 0]
         sizes = (
@@ -41,7 +39,10 @@ class Stream:
             else [(max(lengths, default=0), sum(int(np.prod(self.args[i].shape)) for i in self.places))]
         )
         self.own, numbers = np.sum([(0, 0), *sizes], axis=0).tolist()
-        head = next(self._pieces(100), []) if len(backend.gather(None)) > 1 else []
+        workers = len(backend.gather(None))
+        if workers > 1 and self.loader is None and not self.places:
+            raise ScoreMatchingError("With several workers, pass each one's rows as positional arrays or batches.")
+        head = next(self._pieces(100), []) if workers > 1 else []
         shards = backend.gather((self.own, numbers, [a.tobytes() for a in head]))
         # Workers that all hold the same rows have copies, not shards.
         self.shared = any(shard != shards[0] for shard in shards)
@@ -92,7 +93,7 @@ class Stream:
             for columns in self._chunks(size):
                 index = np.arange(size)
                 found = function([a[index % len(a)] for a in columns], 1.0 * (index < len(columns[0])), done)
-                total, done = [*map(np.add, found, total or [0] * len(found))], done + len(columns[0])
+                total, done = [*map(np.add, found, total)] if total else list(found), done + len(columns[0])
             if done != self.own:
                 raise ScoreMatchingError(f"The batches gave {self.own} rows and then {done}. They must repeat.")
             error = None
@@ -130,7 +131,17 @@ class Stream:
 
 
 def _is_loader(value: Any) -> bool:
-    plain = isinstance(value, Collection) and type(value).__module__ in ("builtins", "collections")
-    return isinstance(value, Iterable) and not (
-        plain or callable(value) or hasattr(value, "shape") or isinstance(value, tuple)
-    )
+    """Whether `value` is no array or plain container, and yields arrays or tuples of them."""
+    if (
+        not isinstance(value, Iterable)
+        or isinstance(value, Mapping | Sequence)
+        or callable(value)
+        or hasattr(value, "shape")
+    ):
+        return False
+    if isinstance(value, Iterator):
+        raise ScoreMatchingError("The batches are read several times, so pass a DataLoader, not an iterator.")
+    first = next(iter(value), None)
+    if isinstance(first, Mapping):
+        raise ScoreMatchingError("Each batch must be an array, or a tuple with an array for each argument.")
+    return all(hasattr(part, "shape") for part in (first if isinstance(first, tuple | list) else [first]))

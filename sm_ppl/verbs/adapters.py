@@ -7,7 +7,7 @@ import numpy as np
 
 from sm_ppl.backends import Function
 from sm_ppl.errors import ScoreMatchingError, listed, require_count
-from sm_ppl.inference.problems import choose_sigmas
+from sm_ppl.inference.networks.problems import choose_sigmas
 from sm_ppl.models.network import Network
 from sm_ppl.models.potential import Potential
 from sm_ppl.models.score_model import Fitted, ScoreModel

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from sm_ppl.errors import ScoreMatchingError, listed, require_choice
-from sm_ppl.inference.loss import Loss
-from sm_ppl.inference.streaming import Passes
+from sm_ppl.inference.loss.streaming import Passes
+from sm_ppl.inference.loss.total import Loss
 from sm_ppl.models.batches import row_arrays
 from sm_ppl.models.host import Host
 from sm_ppl.models.program import Program, require_known

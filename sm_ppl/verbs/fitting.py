@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from sm_ppl.errors import recovering, warn
-from sm_ppl.inference.calibration import require_calibration
+from sm_ppl.inference.calibration.choose import require_calibration
+from sm_ppl.inference.checks.tails import find_flaw
 from sm_ppl.inference.estimate import estimate
-from sm_ppl.inference.tails import find_flaw
-from sm_ppl.inference.training import Schedule
+from sm_ppl.inference.networks.training import Schedule
 from sm_ppl.models.network import Network
 from sm_ppl.models.program import Program
 from sm_ppl.models.streams import Stream

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from sm_ppl.errors import ScoreMatchingError, recovering, require_choice, require_count
-from sm_ppl.inference.calibration import calibrate, require_calibration
+from sm_ppl.inference.calibration.choose import calibrate, require_calibration
 from sm_ppl.inference.draws import guide_draws, require_room_for, site_values
+from sm_ppl.inference.likelihood.refine import refined
 from sm_ppl.inference.matched import Calibrated
 from sm_ppl.inference.posterior import Posterior
-from sm_ppl.inference.refine import refined
 from sm_ppl.models.program import Program
 from sm_ppl.models.structure import Names, Structure, find_structure
 from sm_ppl.objectives import Objective

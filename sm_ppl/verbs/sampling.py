@@ -5,8 +5,8 @@ from math import prod
 from typing import Any
 
 from sm_ppl.errors import ScoreMatchingError, recovering, require_choice
+from sm_ppl.inference.checks.tails import require_normalizable
 from sm_ppl.inference.predictive import predict
-from sm_ppl.inference.tails import require_normalizable
 from sm_ppl.models.network import Network
 from sm_ppl.models.score_model import ScoreModel
 from sm_ppl.models.structure import Names

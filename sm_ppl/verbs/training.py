@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from sm_ppl.errors import ScoreMatchingError, recovering, warn
-from sm_ppl.inference.problems import network_problem, program_problem, standardized
-from sm_ppl.inference.tails import find_flaw, find_impropriety
-from sm_ppl.inference.terms import describe
-from sm_ppl.inference.training import NUM_STEPS, Problem, Progress, Schedule, train
+from sm_ppl.inference.checks.tails import find_flaw, find_impropriety
+from sm_ppl.inference.loss.terms import describe
+from sm_ppl.inference.networks.problems import network_problem, program_problem, standardized
+from sm_ppl.inference.networks.training import NUM_STEPS, Problem, Progress, Schedule, train
 from sm_ppl.models.host import Host
 from sm_ppl.models.network import Network
 from sm_ppl.models.program import Program

@@ -6,9 +6,9 @@ import numpy as np
 
 from sm_ppl.backends import Array
 from sm_ppl.errors import ScoreMatchingError
+from sm_ppl.inference.calibration.sandwich import Sandwich
 from sm_ppl.inference.linalg import BUDGET, Spectrum
-from sm_ppl.inference.loss import Loss
-from sm_ppl.inference.sandwich import Sandwich
+from sm_ppl.inference.loss.total import Loss
 from sm_ppl.models.program import Run
 
 _FEW_ROWS = 30

@@ -11,9 +11,9 @@ from scipy.spatial.distance import pdist, squareform
 from sm_ppl.backends import Array
 from sm_ppl.backends.training import Weights
 from sm_ppl.errors import ScoreMatchingError
-from sm_ppl.inference.checks import checked_terms, require_variation
-from sm_ppl.inference.terms import Term
-from sm_ppl.inference.training import Problem
+from sm_ppl.inference.checks.density import checked_terms, require_variation
+from sm_ppl.inference.loss.terms import Term
+from sm_ppl.inference.networks.training import Problem
 from sm_ppl.models.batches import row_arrays
 from sm_ppl.models.network import Network
 from sm_ppl.models.program import Program

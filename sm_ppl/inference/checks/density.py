@@ -1,11 +1,11 @@
-"""Refusing models and data on which score matching would be quietly wrong."""
+"""The checks of a block's data and density that need no estimate."""
 
 import numpy as np
 
 from sm_ppl.backends import Array, Function
 from sm_ppl.errors import ScoreMatchingError, warn
-from sm_ppl.inference.smoothness import Smoothness, require_gradient
-from sm_ppl.inference.terms import Term
+from sm_ppl.inference.checks.smoothness import Smoothness, require_gradient
+from sm_ppl.inference.loss.terms import Term
 from sm_ppl.models.blocks import Block
 from sm_ppl.models.linear import InValues
 from sm_ppl.models.program import Program, Run

@@ -8,12 +8,12 @@ import pandas as pd
 
 from sm_ppl.backends import Array, Function
 from sm_ppl.errors import ScoreMatchingError
-from sm_ppl.inference.checks import check_density, make_term
+from sm_ppl.inference.checks.density import check_density, make_term
+from sm_ppl.inference.checks.smoothness import Smoothness, require_gradient
 from sm_ppl.inference.linalg import Columns, gram_columns, hessian, symmetric
-from sm_ppl.inference.reduction import reduce_term
-from sm_ppl.inference.smoothness import Smoothness, require_gradient
-from sm_ppl.inference.streaming import Passes
-from sm_ppl.inference.terms import Term
+from sm_ppl.inference.loss.reduction import reduce_term
+from sm_ppl.inference.loss.streaming import Passes
+from sm_ppl.inference.loss.terms import Term
 from sm_ppl.models.blocks import Block
 from sm_ppl.models.conditional import Conditional, density_of
 from sm_ppl.models.program import Program, Run

@@ -4,14 +4,14 @@ import numpy as np
 
 from sm_ppl.backends import Array, Function
 from sm_ppl.errors import ScoreMatchingError, Uncalibrated
-from sm_ppl.inference.likelihood import Likelihood, exact_rule, require_shared
+from sm_ppl.inference.likelihood.energy import Likelihood, exact_rule, require_shared
+from sm_ppl.inference.likelihood.normalizer import GROUPS, by_group, drawn_rule, survival
+from sm_ppl.inference.likelihood.quadrature import Rule, Values
 from sm_ppl.inference.linalg import Columns, Spectrum
-from sm_ppl.inference.loss import Loss
+from sm_ppl.inference.loss.total import Loss
 from sm_ppl.inference.minimum import find_minimum
-from sm_ppl.inference.normalizer import GROUPS, by_group, drawn_rule, survival
 from sm_ppl.inference.optimize import Tick
 from sm_ppl.inference.posterior import Posterior
-from sm_ppl.inference.quadrature import Rule, Values
 from sm_ppl.models.conditional import Conditional
 
 MAX_DRAWN = 20_000_000

@@ -7,7 +7,7 @@ import numpy as np
 
 from sm_ppl.backends import Array, Function
 from sm_ppl.errors import ScoreMatchingError
-from sm_ppl.inference.terms import Term
+from sm_ppl.inference.loss.terms import Term
 
 _SEGMENTS = 512
 _JUMP = 1e-4

@@ -6,12 +6,12 @@ import numpy as np
 
 from sm_ppl.backends import Array, Function
 from sm_ppl.errors import ScoreMatchingError
-from sm_ppl.inference.energies import Calibration
-from sm_ppl.inference.loss import Loss
-from sm_ppl.inference.normalizer import is_tame
-from sm_ppl.inference.quadrature import Known, Rule, Values, find_rule
-from sm_ppl.inference.reduction import MAX_TABLE
-from sm_ppl.inference.terms import Term
+from sm_ppl.inference.calibration.energies import Calibration
+from sm_ppl.inference.likelihood.normalizer import is_tame
+from sm_ppl.inference.likelihood.quadrature import Known, Rule, Values, find_rule
+from sm_ppl.inference.loss.reduction import MAX_TABLE
+from sm_ppl.inference.loss.terms import Term
+from sm_ppl.inference.loss.total import Loss
 from sm_ppl.models.blocks import Block
 from sm_ppl.models.conditional import Conditional
 from sm_ppl.models.linear import Shared

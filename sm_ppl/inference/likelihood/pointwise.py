@@ -8,9 +8,9 @@ import numpy as np
 from sm_ppl.backends import Array
 from sm_ppl.errors import ScoreMatchingError, warn
 from sm_ppl.inference.draws import Values, map_draws, notable
-from sm_ppl.inference.likelihood import exact_rule, pointwise, require_shared
-from sm_ppl.inference.normalizer import GROUPS, by_group, drawn_rule, is_tame, log_normalizer
-from sm_ppl.inference.quadrature import Rule
+from sm_ppl.inference.likelihood.energy import exact_rule, pointwise, require_shared
+from sm_ppl.inference.likelihood.normalizer import GROUPS, by_group, drawn_rule, is_tame, log_normalizer
+from sm_ppl.inference.likelihood.quadrature import Rule
 from sm_ppl.models.blocks import Block
 from sm_ppl.models.conditional import density_of
 from sm_ppl.models.program import Program, Run

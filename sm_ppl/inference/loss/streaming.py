@@ -8,9 +8,9 @@ import numpy as np
 
 from sm_ppl.backends import Array, Function
 from sm_ppl.errors import ScoreMatchingError
-from sm_ppl.inference.linalg import BUDGET, Columns, symmetric
-from sm_ppl.inference.reduction import QuadraticTerm
-from sm_ppl.inference.terms import Term
+from sm_ppl.inference.linalg import BUDGET, CHUNK, Columns, symmetric
+from sm_ppl.inference.loss.reduction import QuadraticTerm
+from sm_ppl.inference.loss.terms import Term
 from sm_ppl.models.blocks import Block
 from sm_ppl.models.program import Program, Run
 from sm_ppl.models.streams import Stream
@@ -117,7 +117,7 @@ class Passes:
 
     def _size(self, cost: int) -> int:
         width = max(term.block.width for term in self.terms)
-        return _ALIGNMENT * max(1, min(BUDGET // (width * max(cost, width)), 48_000) // _ALIGNMENT)
+        return _ALIGNMENT * max(1, min(CHUNK // (width * max(cost, width)), 48_000) // _ALIGNMENT)
 
     def _run(self, point: Array, columns: Any) -> Run:
         return self.program.with_arrays(dict(zip(self.names, columns, strict=True))).at(point)

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from sm_ppl.errors import ScoreMatchingError, Uncalibrated
-from sm_ppl.inference.energies import Adjusted, Calibration, Tempered
-from sm_ppl.inference.likelihood import Likelihood
-from sm_ppl.inference.loss import Loss
+from sm_ppl.inference.calibration.energies import Adjusted, Calibration, Tempered
+from sm_ppl.inference.calibration.sandwich import find_sandwich
+from sm_ppl.inference.likelihood.energy import Likelihood
+from sm_ppl.inference.loss.total import Loss
 from sm_ppl.inference.minimum import find_minimum
 from sm_ppl.inference.optimize import Tick
-from sm_ppl.inference.sandwich import find_sandwich
 
 _FEW_ROWS = 4
 """Rows for a parameter at or below which the loss says too little about its own error."""

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from sm_ppl.errors import ScoreMatchingError, Uncalibrated
+from sm_ppl.inference.calibration.meat import find_meat
 from sm_ppl.inference.linalg import Spectrum
-from sm_ppl.inference.loss import Loss
-from sm_ppl.inference.meat import find_meat
+from sm_ppl.inference.loss.streaming import Passes
+from sm_ppl.inference.loss.total import Loss
 from sm_ppl.inference.optimize import Minimum, minimize
-from sm_ppl.inference.streaming import Passes
 
 
 @dataclass(frozen=True)

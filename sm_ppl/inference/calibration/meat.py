@@ -6,7 +6,7 @@ import numpy as np
 from scipy import special
 
 from sm_ppl.errors import Uncalibrated
-from sm_ppl.inference.loss import Loss
+from sm_ppl.inference.loss.total import Loss
 
 _PLENTY = 25
 """Rows for each parameter past which their leverage is negligible, unless some direction rests on a few."""

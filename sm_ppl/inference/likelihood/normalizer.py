@@ -7,8 +7,8 @@ from scipy import stats
 from scipy.special import logsumexp, softmax
 
 from sm_ppl.backends import Array
-from sm_ppl.inference.quadrature import Rule, Values, find_rule, grid_rule
-from sm_ppl.inference.tails import require_normalizable
+from sm_ppl.inference.checks.tails import require_normalizable
+from sm_ppl.inference.likelihood.quadrature import Rule, Values, find_rule, grid_rule
 from sm_ppl.models.conditional import Conditional
 from sm_ppl.samplers.reference import Reference
 from sm_ppl.samplers.tempering import Explorer

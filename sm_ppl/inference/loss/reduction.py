@@ -9,8 +9,8 @@ import numpy as np
 
 from sm_ppl.backends import Array, Function
 from sm_ppl.errors import ScoreMatchingError
-from sm_ppl.inference.linalg import BUDGET, Columns, gram_columns, square_root
-from sm_ppl.inference.terms import Term
+from sm_ppl.inference.linalg import BUDGET, CHUNK, Columns, gram_columns, square_root
+from sm_ppl.inference.loss.terms import Term
 from sm_ppl.models.linear import Declared, InValues, Linear, Shared
 from sm_ppl.models.program import Run
 
@@ -76,8 +76,8 @@ class LinearTerm(Term):
     def chunks(self) -> Iterator[tuple[np.ndarray, ...]]:
         """Chunks of one size, so that they share a compilation. The rows that fill the last count zero."""
         x, noise, count = map(self.backend.numpy, (self.x, self.noise, self.count))
-        pieces = -(-len(x) * self.width * max(self.view.size, self.block.width) // BUDGET) if self.view.portable else 1
-        size = -(-len(x) // pieces)
+        pieces = -(-len(x) * self.width * max(self.view.size, self.block.width) // CHUNK) if self.view.portable else 1
+        size = -(-len(x) // min(pieces, len(x)))
         for first in range(0, len(x), size):
             index = np.arange(first, first + size)
             yield x[index % len(x)], noise[index % len(x)], count[index % len(x)] * (index < len(x))

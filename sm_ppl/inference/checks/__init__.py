@@ -1,0 +1,1 @@
+"""Refusing models and data on which score matching would be quietly wrong."""

@@ -1,0 +1,1 @@
+"""Normalizers, and the true likelihood that they give."""

@@ -1,0 +1,1 @@
+"""The loss of a model over its rows, and its derivatives."""
