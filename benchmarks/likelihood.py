@@ -17,7 +17,7 @@ import sm_ppl.pyro as sm
 
 ROWS, PRIOR = 500, 10.0
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--repeats", type=int, default=100)
+parser.add_argument("--repeats", type=int, default=60)
 options = parser.parse_args()
 warnings.simplefilter("ignore")
 

@@ -115,5 +115,10 @@ else:
     t, engine = np.asarray(mcmc.get_samples(group_by_chain=True)["t"]), "host"
 seconds = time.perf_counter() - began
 ess = float(az.ess(xr.Dataset({"t": (("chain", "draw", "entry"), t)}))["t"].min())
+again = None
+if side == "ours" and name == "geyser":
+    began = time.perf_counter()
+    sm.sample_posterior(model, 0.9 * x, covariates, seed=1, progress=False)
+    again = time.perf_counter() - began
 moments = {"mean": t.mean((0, 1)).tolist(), "sd": t.std((0, 1)).tolist()}
-print(json.dumps({"seconds": seconds, "ess": ess, "engine": engine, **moments}))
+print(json.dumps({"seconds": seconds, "again": again, "ess": ess, "engine": engine, **moments}))

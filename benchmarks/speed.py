@@ -34,6 +34,8 @@ def posterior_rows():
         assert np.all(np.abs(np.subtract(ours["mean"], theirs["mean"])) < np.maximum(ours["sd"], theirs["sd"]))
         rates[host] = ours["rate"]
         yield f"{title}, {host}", "hand-written factor", ours["rate"], theirs["rate"], "ESS/s", target
+        if ours["again"]:
+            yield f"The same on new data, {host}", "our first call", ours["again"], ours["seconds"], "s", 5
     yield (
         "Student-t regression posterior, Pyro",
         "our NumPyro",

@@ -17,20 +17,21 @@ def model(x):
         numpyro.sample("pole", sm.FisherBingham(linear, quadratic), obs=x)
 
 
-fit = sm.fit(model, x)
-print(fit)
-drawn = sm.sample(fit.score_model, seed=0)["posterior"]["pole"].to_numpy().reshape(-1, 3)
-
-
 def project(x):
     """Lambert's equal-area projection around the south pole."""
     return (x[:, :2] * np.sqrt(2 / (1 - x[:, 2:]))).T
 
 
-_, axes = plt.subplots(figsize=(5, 5))
-axes.scatter(*project(drawn), s=3, alpha=0.25, label="drawn from the fit")
-axes.scatter(*project(x), s=18, color="black", label="observed")
-axes.add_patch(plt.Circle((0, 0), 2**0.5, fill=False, color="0.5", label="equator"))
-axes.set(aspect=1, xticks=[], yticks=[], title="Magnetic poles, seen from the south")
-axes.legend(frameon=False, loc="upper left")
+# The score says little about the empty northern half, which the likelihood's refinement clears.
+_, axes = plt.subplots(1, 2, figsize=(9, 5))
+for ax, refine in zip(axes, (False, True), strict=True):
+    fit = sm.fit(model, x, refine=refine)
+    print(fit)
+    drawn = sm.sample(fit.score_model, seed=0)["posterior"]["pole"].to_numpy().reshape(-1, 3)
+    ax.scatter(*project(drawn), s=3, alpha=0.25, label="drawn from the fit")
+    ax.scatter(*project(x), s=18, color="black", label="observed")
+    ax.add_patch(plt.Circle((0, 0), 2**0.5, fill=False, color="0.5", label="equator"))
+    ax.set(aspect=1, xlim=(-2.1, 2.1), ylim=(-2.5, 2.1), xticks=[], yticks=[])
+    ax.set_title("refine=True" if refine else "score matching")
+    ax.legend(frameon=False, loc="lower center", ncols=3, fontsize=9)
 save("directions")

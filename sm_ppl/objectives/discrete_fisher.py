@@ -14,7 +14,7 @@ class DiscreteFisher(Neighbourly):
     convex = False
 
     def neighbours(self, backend: Backend, support: Integers, x: Array) -> tuple[Array, Array]:
-        values, exists = support.adjacent(backend, x, cyclic=True)
+        values, exists = support.adjacent(backend, x)
         return values[None], exists[None]
 
     def penalty(self, backend: Backend, ratios: Array, exists: Array) -> Array:

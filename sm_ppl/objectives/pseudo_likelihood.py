@@ -8,7 +8,7 @@ class PseudoLikelihood(Neighbourly):
     """The negative log probability of each coordinate given the others, summed over coordinates.
 
     It is the default for discrete data: never negative, and convex for an exponential family. A coordinate
-    with more than 32 states, such as a count, is also conditioned on lying in each of its two adjacent pairs.
+    with more than 32 states, such as a count, is also conditioned on lying in each run of four that holds it.
     """
 
     def penalty(self, backend: Backend, ratios: Array, exists: Array) -> Array:

@@ -9,7 +9,10 @@ from sm_ppl.supports.base import Support
 from sm_ppl.supports.grids import MAX_NODES, Grid, tensor
 
 MAX_CATEGORIES = 32
-"""With more states than this, a coordinate is compared only with the next one up and down."""
+"""With more states than this, a coordinate is compared only with those near it."""
+
+_WINDOW = 4
+"""Pairs lose over 20% in efficiency on counts of a few, and runs of four about 10%."""
 
 
 @dataclass(frozen=True)
@@ -55,18 +58,20 @@ class Integers(Support):
         """The values that each coordinate is compared with, and whether each exists.
 
         Both have shape ``(sets, size, *x.shape)``. With a coordinate's own value, each set is one block of a
-        partition of the states: all of them where they are few, and otherwise pairs of adjacent ones.
+        partition of the states: all of them where they are few, and otherwise a run of consecutive ones.
         """
         if self.states > MAX_CATEGORIES:
-            values, exists = self.adjacent(backend, x, cyclic=False)
-            return values[:, None], exists[:, None]
+            shifts = np.array([[j - i for j in range(_WINDOW) if j != i] for i in range(_WINDOW)], float)
+            return self._existing(backend, x, x + backend.array(shifts.reshape(*shifts.shape, *[1] * x.ndim), x))
         values = backend.xp.stack([self._wrap(x + shift) for shift in range(1, int(self.states))])[None]
         return values, values >= self.lower
 
-    def adjacent(self, backend: Backend, x: Array, cyclic: bool) -> tuple[Array, Array]:
-        """The values one below and one above, and whether each exists."""
+    def adjacent(self, backend: Backend, x: Array) -> tuple[Array, Array]:
+        """The values one below and one above, cyclically if bounded, and whether each exists."""
         values = backend.xp.stack([x - 1, x + 1])
-        values = self._wrap(values) if cyclic and np.isfinite(self.states) else values
+        return self._existing(backend, x, self._wrap(values) if np.isfinite(self.states) else values)
+
+    def _existing(self, backend: Backend, x: Array, values: Array) -> tuple[Array, Array]:
         exists = (values >= self.lower) & (values <= self.upper)
         return backend.xp.where(exists, values, x), exists
 

@@ -46,6 +46,8 @@ class Smoothness:
     def check_reach(self, point: np.ndarray) -> None:
         """Refuse a density that ends just past the data, inside its declared support."""
         term, x = self.term, self.x[0][self.counts]
+        if callable(getattr(getattr(term.objective, "smooth", term.objective), "weight", None)):
+            return  # The user's own weight may vanish on an edge that the support does not show.
         ends = np.stack([x.min(0), x.max(0)]) + np.outer([-0.25, 0.25], term.scales.spread)
         chosen = self.rng.choice(np.flatnonzero(self.smooth), self.x.shape[:2])[..., None]
         moved = np.where(chosen == np.arange(x.shape[1]), ends[self.rng.integers(2, size=self.x.shape[:2])], self.x)
