@@ -115,7 +115,9 @@ def test_masked_rows_may_hold_anything(lib, rng, kind):
 
     x, keep = rng.normal(3, 2, 400), rng.random(400) < 0.7
     fit = lib.sm.fit(model, np.where(keep, x, np.nan), keep, data="x" if kind == "factor" else None)
-    assert_gaussian(fit, x[keep])
+    assert_close(fit.params["loc"], x[keep].mean())
+    assert_close(fit.params["scale"], x[keep].std())
+    assert_close(fit.stderr["loc"], lib.sm.fit(lib.with_params, x[keep]).stderr["loc"], rtol=1e-3)
 
 
 def test_a_scale_counts_rows(one, rng):

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from helpers import Library, assert_close, assert_recovers, draws, numpy
+from scipy import stats
 
 from sm_ppl import ScoreMatchingError, ScoreMatchingWarning
 
@@ -46,6 +47,24 @@ def test_what_only_looks_like_a_kink_is_fitted(one, rng):
     x = rng.normal(size=500)
     exact = (np.abs(x) < 1).mean() / np.minimum(x * x, 1).mean()
     assert_close(one.sm.fit(with_density(one, huber, t=1), x).params["t"], exact)
+
+
+def test_a_chord_through_the_centre_of_a_sphere_is_no_kink(one, rng):
+    x = stats.vonmises_fisher([0, 0, 1], 4).rvs(40, random_state=rng)
+    model = one.linear(lambda y: [y[..., 2] ** 2], [1], one.constraints.sphere)
+    assert_close(one.sm.fit(model, np.concatenate([x, -x])).params["t"], one.sm.fit(model, x).params["t"])
+
+
+def test_a_site_that_comes_and_goes_is_refused(rng):
+    pytest.importorskip("pyro")
+    lib = Library("pyro")
+
+    def model(x):
+        loc = lib.param("loc", 0)
+        lib.observe(lib.gaussian(loc, lib.param("scale", 1, "positive") if loc < 1 else 1.0), x)
+
+    with pytest.raises(ScoreMatchingError, match="'scale' on one run"):
+        lib.sm.fit(model, rng.normal(3, 2, 200))
 
 
 def test_wrong_derivatives_are_refused(lib, rng):

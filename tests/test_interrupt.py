@@ -23,7 +23,10 @@ def interrupt(monkeypatch):
 
         monkeypatch.setattr(tqdm, "update", update)
 
-    return arrange
+    # A shell starts background jobs with SIGINT ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield arrange
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.mark.parametrize("method", ["nuts", "mala"])

@@ -83,7 +83,11 @@ def test_a_network_inside_a_model_is_trained_by_fit_and_by_svi(kind, rng):
             }[kind]()
         lib.observe(lib.sm.Unnormalized(lambda y: -energy(y)[..., 0] - (y * y).sum(-1) / 2, event_shape=2), x)
 
-    assert_learned(lib.sm.fit(model, x, num_steps=500, batch_size=128).score_model, x, 1, 0.7)
+    fit = lib.sm.fit(model, x, num_steps=500, batch_size=128)
+    assert_learned(fit.score_model, x, 1, 0.7)
+    if kind == "torch":
+        for name in ("0.weight", "0.bias", "3.weight"):
+            assert (fit.params[f"net$$${name}"] - network.state_dict()[name]).abs().max() > 0.01
     params = lib.svi(model, no_guide, lib.sm.ScoreMatchingLoss(), lib.array(x), steps=120)
     assert_learned(lib.sm.from_model(model, x, params=params), x, 1, 0.7)
 

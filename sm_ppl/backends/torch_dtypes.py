@@ -36,6 +36,9 @@ class Promote(TorchFunctionMode):
         )
         if name in ("__get__", "__set__", "__hash__", "__len__", "dim", "size") and not self.replacements:
             return function(*args, **kwargs)
+        # pyro.module asks this of each weight, and a widened copy would say no.
+        if getattr(function, "__self__", None) is torch.Tensor.requires_grad:
+            return function(*args, **kwargs)
         if name == "float":
             function = lambda tensor: tensor.to(dtype)  # noqa: E731
         function = _MENDED.get(name, function) if "out" not in kwargs else function

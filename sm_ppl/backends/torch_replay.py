@@ -24,6 +24,13 @@ def _reduction(function: Function) -> Function:
     return reduce
 
 
+def _extreme(value: Function, place: Function) -> Function:
+    def extreme(x: Any, dim: int | None = None, keepdim: bool = False) -> Any:
+        return value(x) if dim is None else (value(x, dim, keepdims=keepdim), place(x, dim, keepdims=keepdim))
+
+    return extreme
+
+
 def _at(x: Any, dim: int, index: Any) -> tuple[Any, ...]:
     return (*[slice(None)] * (dim % x.ndim), index)
 
@@ -72,6 +79,7 @@ _RULES: dict[str, Function] = {
     "lgamma": jax.lax.lgamma,
     "polygamma": jax.scipy.special.polygamma,
     "sigmoid": jax.nn.sigmoid,
+    "relu": jax.nn.relu,
     "silu": jax.nn.silu,
     "softplus": lambda x, beta=1, threshold=20: jnp.where(x * beta > threshold, x, jax.nn.softplus(x * beta) / beta),
     "sigmoid_backward": lambda g, y: g * y * (1 - y),
@@ -84,6 +92,8 @@ _RULES: dict[str, Function] = {
     "linalg_vector_norm": lambda x, order=2, *rest: _reduction(jnp.sum)(jnp.abs(x) ** order, *rest) ** (1 / order),
     "cumsum": lambda x, dim, dtype=None: jnp.cumsum(x, dim),
     "cumprod": lambda x, dim, dtype=None: jnp.cumprod(x, dim),
+    "max": _extreme(jnp.max, jnp.argmax),
+    "min": _extreme(jnp.min, jnp.argmin),
     "clamp_min": jnp.maximum,
     "clamp_max": jnp.minimum,
     "_softmax": lambda x, dim, _: jax.nn.softmax(x, dim),
@@ -116,6 +126,7 @@ _RULES: dict[str, Function] = {
     "index_select": lambda x, dim, index: x[_at(x, dim, index)],
     "index_put": lambda x, indices, new, add=False: getattr(x.at[_index(indices)], "add" if add else "set")(new),
     "gather": lambda x, dim, index: _along(x, dim, index).get(),
+    "scatter": lambda x, dim, index, source: _along(x, dim, index).set(jnp.asarray(source, x.dtype)),
     "scatter_add": lambda x, dim, index, source: _along(x, dim, index).add(source),
     "constant_pad_nd": lambda x, pad, value=0: jax.lax.pad(
         x,

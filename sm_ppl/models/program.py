@@ -124,6 +124,11 @@ class Program:
             return self._value(site, values if site.name in values else self.held)
 
         sites = self._sites(choose)
+        if skipped := [name for name in parameters if name not in values]:
+            raise ScoreMatchingError(
+                f"The model reached {listed(skipped)} on one run but not on another. Declare every param and "
+                "latent site on every run, outside any branch."
+            )
         return Run(self, values, sites, sum(terms))
 
     def probe(self, seed: int) -> Run:

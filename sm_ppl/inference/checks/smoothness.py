@@ -36,7 +36,8 @@ class Smoothness:
     def check_far(self, point: np.ndarray) -> None:
         """Refuse a kink away from the data that the parameters move, since nothing draws it to its place."""
         if self.term.objective.second_order:
-            start, shift = -self.x * self.smooth + self.x * ~self.smooth, 2 * self.x * self.smooth
+            # From a row's mirror image to another row.
+            start, shift = np.where(self.smooth, -self.x, self.x), 2 * self.x * self.smooth + self.shift
             here = self._kinks(point, start, shift)
             if np.isfinite(here).any():
                 there = self._kinks(self.term.program.near(point, 2), start, shift)
@@ -112,7 +113,7 @@ class Smoothness:
             left = excess(a, middle) >= excess(middle, b)
             a, b, low = np.where(left, a, middle), np.where(left, middle, b), low + length * ~left
         if suspect.any():
-            suspect &= self._inside(start + low[..., None] * shift, on_line=True)
+            suspect &= self._regular(start + low[..., None] * shift)
         return np.where(suspect, low, np.nan)
 
     def _residuals(self, a: np.ndarray, b: np.ndarray, length: float) -> np.ndarray:
@@ -120,11 +121,14 @@ class Smoothness:
         errors = np.abs(b[:2] - a[:2] - length * (a[1:] + b[1:]) / 2)
         return errors * np.array([self.has_values, True])[:, None, None]
 
-    def _inside(self, x: np.ndarray, on_line: bool = False) -> np.ndarray:
-        term = self.term
-        if on_line:
-            x = np.stack([term.backend.numpy(self._project(term.backend.array(rows))) for rows in x])
-        return term.block.support.contains(term.backend, x) & self.counts
+    def _inside(self, x: np.ndarray) -> np.ndarray:
+        return self.term.block.support.contains(self.term.backend, x) & self.counts
+
+    def _regular(self, x: np.ndarray) -> np.ndarray:
+        """Whether points of chords project into the support, and smoothly, unlike a sphere's centre."""
+        project, nudge = self.term.backend.on_numpy(self._project), 1e-8 * self.rng.normal(size=x.shape) * self.smooth
+        here, there = (np.stack([project(rows) for rows in each]) for each in (x, x + nudge))
+        return self._inside(here) & (np.abs(there - here).max(-1) <= 1000 * np.abs(nudge).max(-1))
 
     def _project(self, x: Array) -> Array:
         """Bring a point of a chord back on to a curved support."""
