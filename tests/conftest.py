@@ -1,3 +1,4 @@
+import gc
 import os
 from importlib.util import find_spec
 
@@ -14,6 +15,14 @@ HOSTS = [
     pytest.param(name, marks=pytest.mark.skipif(not find_spec(name), reason=f"needs {name}"))
     for name in ("pyro", "numpyro")
 ]
+
+
+@pytest.fixture(autouse=True)
+def lean_heap():
+    """JAX keeps what each test traced, and the collector would go through it all again and again."""
+    yield
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(params=HOSTS)
