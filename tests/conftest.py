@@ -17,6 +17,15 @@ HOSTS = [
 ]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--both-hosts", action="store_true", help="run the tests of shared code on each host, not on one")
+
+
+def pytest_generate_tests(metafunc):
+    if "one" in metafunc.fixturenames and metafunc.config.getoption("--both-hosts"):
+        metafunc.parametrize("one", HOSTS, indirect=True)
+
+
 @pytest.fixture(autouse=True)
 def lean_heap():
     """JAX keeps what each test traced, and the collector would go through it all again and again."""
@@ -35,7 +44,7 @@ def lib(request):
 def one(request):
     """One host, for shared code whose other tests cover both. The choice varies between tests."""
     names = [name for name in ("pyro", "numpyro") if find_spec(name)]
-    return Library(names[sum(request.node.name.encode()) % len(names)])
+    return Library(getattr(request, "param", names[sum(request.node.name.encode()) % len(names)]))
 
 
 @pytest.fixture

@@ -84,17 +84,17 @@ NAMES += " PolynomialInteraction ConwayMaxwellPoisson Ising Potts"
 
 
 @pytest.mark.parametrize("name", NAMES.split())
-def test_each_family_has_its_density_and_is_identified(lib, rng, name):
-    family, truth, log_density, points = cases(lib.sm, rng)[name]
+def test_each_family_has_its_density_and_is_identified(one, rng, name):
+    family, truth, log_density, points = cases(one.sm, rng)[name]
     x = grid_draws(rng, points, log_density(points), 3000)
-    assert_close(family(*truth).log_density(lib.array(x[:20])), log_density(x[:20]), 1e-4, 1e-4)
+    assert_close(family(*truth).log_density(one.array(x[:20])), log_density(x[:20]), 1e-4, 1e-4)
 
     starts = [0.8 * numpy(value) for value in truth]
 
     def model(x):
-        lib.observe(family(*(lib.param(f"p{i}", start) for i, start in enumerate(starts))), x)
+        one.observe(family(*(one.param(f"p{i}", start) for i, start in enumerate(starts))), x)
 
-    fit = lib.sm.fit(model, x)
+    fit = one.sm.fit(model, x)
     for i, value in enumerate(truth):
         assert_recovers(fit, numpy(value), 2.0, f"p{i}")
 

@@ -110,20 +110,20 @@ def test_log_normalizer(one, name):
     assert found.stderr < 0.05 and found.method == (method or found.method)
 
 
-def test_refining_by_draws_reaches_exact_bayes_and_its_log_likelihood(lib, rng):
+def test_refining_by_draws_reaches_exact_bayes_and_its_log_likelihood(one, rng):
     def model(x):
-        lib.observe(lib.sm.VonMisesFisher(lib.normal("t", 100, 5)), x)
+        one.observe(one.sm.VonMisesFisher(one.normal("t", 100, 5)), x)
 
     def log_likelihood(t):
         return t @ x.T - log_sphere_area(np.linalg.norm(t, axis=-1, keepdims=True), 5)
 
     x = stats.vonmises_fisher(np.eye(5)[0], 6).rvs(150, random_state=rng)
-    idata = lib.sm.sample_posterior(model, x, refine=True, num_samples=300, seed=0)
+    idata = one.sm.sample_posterior(model, x, refine=True, num_samples=300, seed=0)
     proposal = stats.multivariate_normal(draws(idata, "t").mean(0), 2 * np.cov(draws(idata, "t").T))
     t = proposal.rvs(40_000, random_state=rng)
     weights = special.softmax(log_likelihood(t).sum(1) - proposal.logpdf(t))
     assert_moments(idata["posterior"]["t"], weights @ t, np.sqrt(weights @ (t - weights @ t) ** 2), 0.2)
-    found = lib.sm.add_log_likelihood(model, idata, x, seed=0)["log_likelihood"]
+    found = one.sm.add_log_likelihood(model, idata, x, seed=0)["log_likelihood"]
     error = (draws({"": found}, "x", "") - log_likelihood(draws(idata, "t"))).sum(1)
     assert np.abs(error).mean() < 4 * found.attrs["total_stderr"] < 4
 

@@ -163,13 +163,13 @@ def test_training_resumes_to_the_same_result(lib, rng, tmp_path, monkeypatch):
         lib.sm.fit(model, x + 1, objective=lib.sm.Sliced(), checkpoint=tmp_path / "run", **options)
 
 
-def test_early_stopping_keeps_the_best_weights_of_a_chosen_optimizer(lib, rng):
-    optimizer = (lambda w: lib.xp.optim.AdamW(w, 0.02)) if lib.is_pyro else import_module("optax").adamw(0.02)
+def test_early_stopping_keeps_the_best_weights_of_a_chosen_optimizer(one, rng):
+    optimizer = (lambda w: one.xp.optim.AdamW(w, 0.02)) if one.is_pyro else import_module("optax").adamw(0.02)
     x = rng.normal(size=(60, 1))
-    fit = lib.sm.fit(lib.sm.from_energy(lib.sm.EnergyMLP(32, 2), example=x[0]), x, optimizer=optimizer)
+    fit = one.sm.fit(one.sm.from_energy(one.sm.EnergyMLP(32, 2), example=x[0]), x, optimizer=optimizer)
     assert fit.history.index[-1] < 4000
     assert fit.history["held_out"].idxmin() == fit.history.index[-11]
-    axes = lib.sm.plot_loss(fit)
+    axes = one.sm.plot_loss(fit)
     assert_close(axes.lines[1].get_ydata(), fit.history["held_out"])
 
 

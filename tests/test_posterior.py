@@ -120,12 +120,12 @@ def test_a_model_that_does_not_trace_runs_eagerly(rng):
 
 
 @pytest.mark.filterwarnings("error::sm_ppl.ScoreMatchingWarning")
-def test_short_chains_are_reported_and_seeds_repeat(lib, rng):
+def test_short_chains_are_reported_and_seeds_repeat(one, rng):
     x = rng.normal(size=50)
     with pytest.warns(ScoreMatchingWarning, match="ESS"):
         a, b, c = (
             draws(
-                lib.sm.sample_posterior(lib.with_priors, x, num_samples=10, num_warmup=10, num_chains=1, seed=s),
+                one.sm.sample_posterior(one.with_priors, x, num_samples=10, num_warmup=10, num_chains=1, seed=s),
                 "loc",
             )
             for s in (1, 1, 2)

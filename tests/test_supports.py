@@ -91,11 +91,11 @@ def assert_same_law(values, reference):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_fit_and_sample(lib, rng, name):
-    statistics, truth, support, draw = cases(lib, rng)[name]
-    model, x = lib.linear(statistics, np.ones(len(truth)), support), draw(N)
-    assert_recovers(lib.sm.fit(model, x), truth, 0.2)
-    values = lib.sm.sample(lib.sm.from_model(model, x, params={"t": truth}), num_samples=500, seed=0)["posterior"]["x"]
+def test_fit_and_sample(one, rng, name):
+    statistics, truth, support, draw = cases(one, rng)[name]
+    model, x = one.linear(statistics, np.ones(len(truth)), support), draw(N)
+    assert_recovers(one.sm.fit(model, x), truth, 0.2)
+    values = one.sm.sample(one.sm.from_model(model, x, params={"t": truth}), num_samples=500, seed=0)["posterior"]["x"]
     assert_same_law(values.to_numpy(), draw(200_000))
 
 
