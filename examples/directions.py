@@ -33,5 +33,5 @@ for ax, refine in zip(axes, (False, True), strict=True):
     ax.add_patch(plt.Circle((0, 0), 2**0.5, fill=False, color="0.5", label="equator"))
     ax.set(aspect=1, xlim=(-2.1, 2.1), ylim=(-2.5, 2.1), xticks=[], yticks=[])
     ax.set_title("refine=True" if refine else "score matching")
-    ax.legend(frameon=False, loc="lower center", ncols=3, fontsize=9)
+    ax.legend(frameon=False, loc="lower center", ncols=3, fontsize=9, columnspacing=0.6, handletextpad=0.2)
 save("directions")

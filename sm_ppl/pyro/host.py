@@ -35,6 +35,8 @@ class Pyro(Host):
         # Pyro's switch also sets torch's, but restores it from its own.
         with (
             patch.object(torch.distributions.Distribution, "_validate_args", False),
+            # A prior that was expanded outside the model has its own flag, and a check cannot be traced.
+            patch.object(torch.distributions.Distribution, "_validate_sample", lambda *_: None),
             pyro.validation_enabled(False),
         ):
             yield
