@@ -55,16 +55,29 @@ def test_a_chord_through_the_centre_of_a_sphere_is_no_kink(one, rng):
     assert_close(one.sm.fit(model, np.concatenate([x, -x])).params["t"], one.sm.fit(model, x).params["t"])
 
 
-def test_a_site_that_comes_and_goes_is_refused(rng):
+@pytest.mark.parametrize("at_first", [True, False])
+def test_a_site_that_comes_and_goes_is_refused(rng, at_first):
     pytest.importorskip("pyro")
     lib = Library("pyro")
 
     def model(x):
         loc = lib.param("loc", 0)
-        lib.observe(lib.gaussian(loc, lib.param("scale", 1, "positive") if loc < 1 else 1.0), x)
+        lib.observe(lib.gaussian(loc, lib.param("scale", 1, "positive") if (loc < 1) == at_first else 1.0), x)
 
     with pytest.raises(ScoreMatchingError, match="'scale' on one run"):
         lib.sm.fit(model, rng.normal(3, 2, 200))
+
+
+def test_impossible_data_beside_the_scored_site_is_refused(lib, rng):
+    def model(x, waits, keep):
+        lib.with_params(x)
+        with lib.plate("waiting", 3), lib.handlers.mask(mask=keep):
+            lib.sample("wait", lib.dist.Exponential(lib.param("rate", 1, "positive")), obs=waits)
+
+    x, waits = rng.normal(size=100), np.array([1.0, -1.0, 3.0])
+    with pytest.raises(ScoreMatchingError, match=r"'wait'.*outside its support.*row 1"):
+        lib.sm.fit(model, x, waits, np.ones(3, bool))
+    assert_close(lib.sm.fit(model, x, waits, waits > 0).params["rate"], 0.5)
 
 
 def test_wrong_derivatives_are_refused(lib, rng):

@@ -124,9 +124,10 @@ class Program:
             return self._value(site, values if site.name in values else self.held)
 
         sites = self._sites(choose)
-        if skipped := [name for name in parameters if name not in values]:
+        reached = {name for name, site in sites.items() if site.kind in ("param", "latent")} - self.held.keys()
+        if uneven := reached ^ parameters.keys():
             raise ScoreMatchingError(
-                f"The model reached {listed(skipped)} on one run but not on another. Declare every param and "
+                f"The model reached {listed(sorted(uneven))} on one run but not on another. Declare every param and "
                 "latent site on every run, outside any branch."
             )
         return Run(self, values, sites, sum(terms))

@@ -12,7 +12,7 @@ from sm_ppl.errors import ScoreMatchingError, listed
 from sm_ppl.models.blocks import Block, Part
 from sm_ppl.models.program import Program, Run, require_known
 from sm_ppl.models.site import Site
-from sm_ppl.models.validation import require_finite_sites
+from sm_ppl.models.validation import require_finite_sites, require_possible
 from sm_ppl.supports import Product, Support, parse_support
 
 Names = str | Sequence[str] | None
@@ -50,6 +50,9 @@ def find_structure(
     _require_determinism(run)
     names = _scored_sites(run, sites, data)
     names += [site.name for site in run.of_kind("observed") if site.name == also and also not in names]
+    for site in run.of_kind("observed"):
+        if site.name not in names and site.name not in program.placeholders and not site.flat:
+            require_possible(run, site)
     observed = {name: _argument_of(run, run.sites[name].value) for name in names}
     arguments = [name for name in arguments if name not in observed.values()]
     drafts = [Part(name, (), True, argument) for name, argument in observed.items()]

@@ -1,12 +1,14 @@
 """Refusing data that cannot be scored, with the site and the row."""
 
 from collections.abc import Sequence
+from math import prod
 
 import numpy as np
 
 from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.models.blocks import Block
 from sm_ppl.models.program import Program, Run
+from sm_ppl.models.site import Site
 
 
 def where(bad: np.ndarray) -> str:
@@ -33,6 +35,24 @@ def require_finite_sites(run: Run, arguments: list[str]) -> None:
         require_finite(f"Site '{site.name}'", bad.any(tuple(range(bad.ndim - len(site.event_shape), bad.ndim))))
     for name in arguments:
         require_finite(f"The argument '{name}'", _bad_rows(backend.numpy(run.program.arguments.arrays[name])))
+
+
+def require_possible(run: Run, site: Site) -> None:
+    """Check an ordinary likelihood's data, which the host's own validation is switched off for."""
+    backend, x = run.program.backend, run.program.backend.numpy(site.value).astype(float)
+    try:
+        support = site.support(backend, site.event_shape)
+    except ScoreMatchingError:  # An ordinary site may have a support that could not be scored.
+        return
+    inside = support.contains(backend, x.reshape(-1, prod(site.event_shape)))
+    outside = ~inside.reshape(x.shape[: x.ndim - len(site.event_shape)] + (1,) * len(site.event_shape))
+    outside = outside & (site.mask is None or backend.numpy(site.mask))
+    # A density that is zero there speaks for itself, and its bounds may move with the parameters.
+    if outside.any() and np.isfinite(backend.numpy(site.log_prob(backend))).all():
+        raise ScoreMatchingError(
+            f"Site '{site.name}' has data outside its support, {support}, in {where(outside)}. Correct "
+            "the data or the distribution."
+        )
 
 
 def require_valid_rows(run: Run, block: Block) -> None:
