@@ -72,7 +72,7 @@ def ess(t):
 
 def by_draws():
     """Refinement as it goes where no grid can be summed."""
-    return patch("sm_ppl.inference.likelihood.energy.find_rule", lambda *_: None)
+    return patch("sm_ppl.normalizers.quadrature.find_rule", lambda *_: None)
 
 
 laws = {name: LAWS[name] for name in ("von Mises-Fisher", "Conway-Maxwell-Poisson", "double well")} | {

@@ -17,7 +17,7 @@ from torchebm.core import BaseModel
 
 import sm_ppl.numpyro
 import sm_ppl.pyro
-from sm_ppl.inference.networks.problems import network_problem
+from sm_ppl.planning.networks import network_problem
 from sm_ppl.samplers.chains import Chains
 from sm_ppl.samplers.space import Space
 from sm_ppl.supports import Real

@@ -7,6 +7,9 @@ from importlib.util import find_spec
 from numbers import Integral
 from typing import Any
 
+MAX_OUTPUT = 250_000_000
+"""The most numbers that one call returns: 2 GB."""
+
 
 class ScoreMatchingError(ValueError):
     """A call was refused. The message names the site, the cause and the remedy."""
@@ -77,3 +80,8 @@ def require_choice(name: str, value: object, choices: tuple[object, ...]) -> Non
 
 def listed(names: "tuple[object, ...] | list[str]") -> str:
     return ", ".join(map(repr, names)) or "none"
+
+
+def require_room(size: int, remedy: str) -> None:
+    if size > MAX_OUTPUT:
+        raise ScoreMatchingError(f"The result would hold {size:,} numbers, past the limit of {MAX_OUTPUT:,}. {remedy}")

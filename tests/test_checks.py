@@ -180,7 +180,7 @@ def tails(lib):
 
 
 def test_which_densities_can_be_normalized(one):
-    from sm_ppl.inference.checks.tails import find_impropriety
+    from sm_ppl.tracing.tails import find_impropriety
 
     wrong = {}
     for name, (potential, size, support, proper) in tails(one).items():

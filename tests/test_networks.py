@@ -8,7 +8,7 @@ import pytest
 from helpers import Library, assert_close, assert_mean, assert_moments, draws, no_guide, numpy
 
 from sm_ppl import Interrupted, ScoreMatchingError
-from sm_ppl.inference.networks.problems import network_problem
+from sm_ppl.planning.networks import network_problem
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fitted density that cannot be normalized")
 

@@ -16,9 +16,9 @@ from sm_ppl import ScoreMatchingError
 @pytest.fixture
 def small_chunks(monkeypatch):
     for name, value in [
-        ("models.streams.MAX_WHOLE_ROWS", 1000),
-        ("models.streams.MAX_WHOLE_NUMBERS", 0),
-        ("verbs.base.PILOT_ROWS", 800),
+        ("data.streams.MAX_WHOLE_ROWS", 1000),
+        ("data.streams.MAX_WHOLE_NUMBERS", 0),
+        ("api.base.PILOT_ROWS", 800),
     ]:
         monkeypatch.setattr(f"sm_ppl.{name}", value)
 

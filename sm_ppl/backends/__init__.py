@@ -3,10 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+
+from sm_ppl.shortcuts import Plan
 
 Array: TypeAlias = Any
 """A torch tensor or a JAX array."""
@@ -29,9 +31,12 @@ class Backend(ABC):
     ----------
     engine : str
         ``"auto"``, ``"eager"`` to compile nothing, or one of `routes`.
+    plan : Plan
+        The shortcuts of the call that this back end serves.
     """
 
     engine: str = "auto"
+    plan: Plan = field(default_factory=Plan, compare=False)
 
     @property
     @abstractmethod

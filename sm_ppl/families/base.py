@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from sm_ppl.backends import Array, Backend, Function
+from sm_ppl.densities.unnormalized import ExponentialFamilyBase
 from sm_ppl.errors import ScoreMatchingError
-from sm_ppl.models.unnormalized import ExponentialFamilyBase
 
 
 def upper(size: int, diagonal: bool) -> tuple[np.ndarray, np.ndarray]:

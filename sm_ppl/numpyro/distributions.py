@@ -8,7 +8,7 @@ from numpyro.primitives import _PYRO_STACK
 
 from sm_ppl import families
 from sm_ppl.backends.jax import Jax
-from sm_ppl.models.unnormalized import ExponentialFamilyBase, UnnormalizedBase
+from sm_ppl.densities.unnormalized import ExponentialFamilyBase, UnnormalizedBase
 
 
 class Unnormalized(UnnormalizedBase, Distribution):

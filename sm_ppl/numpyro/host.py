@@ -16,9 +16,9 @@ from sm_ppl.backends.jax import Jax
 from sm_ppl.backends.jax_nuts import run_nuts
 from sm_ppl.backends.jax_trees import named_leaves
 from sm_ppl.errors import ScoreMatchingError
-from sm_ppl.models.host import Choose, Host
-from sm_ppl.models.site import Plate, Site
 from sm_ppl.numpyro.distributions import Unnormalized
+from sm_ppl.tracing.host import Choose, Host
+from sm_ppl.tracing.site import Plate, Site
 
 
 class NumPyro(Host):

@@ -4,7 +4,7 @@ from typing import Any
 
 from numpyro.infer import Trace_ELBO
 
-from sm_ppl.inference.svi import ScoreMatchingLossBase
+from sm_ppl.api.svi import ScoreMatchingLossBase
 from sm_ppl.numpyro.host import HOST
 
 

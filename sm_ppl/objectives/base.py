@@ -8,8 +8,8 @@ import numpy as np
 
 from sm_ppl.backends import Array, Backend, Function
 from sm_ppl.errors import ScoreMatchingError
-from sm_ppl.models.blocks import Block
 from sm_ppl.supports import Scales, Support
+from sm_ppl.tracing.blocks import Block
 
 
 @dataclass(frozen=True)

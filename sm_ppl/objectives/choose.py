@@ -7,10 +7,10 @@ import numpy as np
 
 from sm_ppl.backends import Array
 from sm_ppl.errors import ScoreMatchingError
-from sm_ppl.models.blocks import Block
 from sm_ppl.objectives.base import Density, Objective
 from sm_ppl.objectives.exact import Exact
 from sm_ppl.objectives.pseudo_likelihood import PseudoLikelihood
+from sm_ppl.tracing.blocks import Block
 
 
 def choose_objective(objective: Objective | None, block: Block) -> Objective:

@@ -6,8 +6,8 @@ import numpy as np
 from scipy.special import ndtri
 
 from sm_ppl.backends import Array
+from sm_ppl.densities.noise import at_noise
 from sm_ppl.errors import ScoreMatchingError
-from sm_ppl.models.noise import at_noise
 from sm_ppl.objectives.base import Density, Objective
 from sm_ppl.supports import Support
 

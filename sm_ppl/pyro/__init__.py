@@ -5,8 +5,8 @@ from sm_ppl.errors import ScoreMatchingError, ScoreMatchingWarning, require_extr
 
 require_extra("pyro", "pyro", "nutpie")
 
-from sm_ppl.models.architectures import EnergyMLP, ScoreMLP
-from sm_ppl.models.score_model import ScoreModel
+from sm_ppl.api import Verbs
+from sm_ppl.densities.architectures import EnergyMLP, ScoreMLP
 from sm_ppl.objectives import (
     Denoising,
     DiscreteFisher,
@@ -36,7 +36,7 @@ from sm_ppl.results.fit import Fit
 from sm_ppl.results.graph import Graph
 from sm_ppl.results.plots import plot_loss, plot_samples, plot_score
 from sm_ppl.supports import Circular, Region
-from sm_ppl.verbs import Verbs
+from sm_ppl.tracing.score_model import ScoreModel
 
 circular = Circular()
 region = Region

@@ -7,7 +7,7 @@ from pyro.distributions import TorchDistribution, constraints
 
 from sm_ppl import families
 from sm_ppl.backends.torch import Torch
-from sm_ppl.models.unnormalized import ExponentialFamilyBase, UnnormalizedBase
+from sm_ppl.densities.unnormalized import ExponentialFamilyBase, UnnormalizedBase
 
 
 class Unnormalized(UnnormalizedBase, TorchDistribution):

@@ -17,10 +17,10 @@ from sm_ppl.backends import Array, Function, Nuts
 from sm_ppl.backends.torch import Torch
 from sm_ppl.backends.torch_dtypes import Promote
 from sm_ppl.backends.torch_loops import stack
-from sm_ppl.models.host import Choose, Host
-from sm_ppl.models.site import Plate, Site
 from sm_ppl.pyro.distributions import Unnormalized
 from sm_ppl.pyro.nuts import run_nuts
+from sm_ppl.tracing.host import Choose, Host
+from sm_ppl.tracing.site import Plate, Site
 
 _LATE = "late params"
 _subsample = SubsampleMessenger._subsample

@@ -6,8 +6,8 @@ from typing import Any
 import pyro
 from pyro.infer import Trace_ELBO
 
+from sm_ppl.api.svi import ScoreMatchingLossBase
 from sm_ppl.errors import ScoreMatchingError, listed
-from sm_ppl.inference.svi import ScoreMatchingLossBase
 from sm_ppl.pyro.host import HOST
 
 

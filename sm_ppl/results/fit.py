@@ -10,11 +10,11 @@ from scipy import stats
 
 from sm_ppl.backends import Array
 from sm_ppl.errors import ScoreMatchingError
-from sm_ppl.models.host import Host
-from sm_ppl.models.network import Network
-from sm_ppl.models.score_model import ScoreModel
 from sm_ppl.results.origin import Origin, network_signature
 from sm_ppl.results.storage import write
+from sm_ppl.tracing.host import Host
+from sm_ppl.tracing.network import Network
+from sm_ppl.tracing.score_model import ScoreModel
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -101,7 +101,7 @@ class Fit:
                 groups["inputs"] = {"shift": origin.shift, "scale": origin.scale, "sigmas": origin.sigmas}
                 groups["points"], groups["signature"] = network_signature(origin)
             else:
-                selection = {name: origin.options.get(name) for name in ("sites", "data")}
+                selection = {"sites": origin.options.selection.sites, "data": origin.options.selection.data}
                 header |= {"kind": "fit", "model": origin.structure.describe(), "selection": selection}
                 groups["held"] = dict(origin.program.held)
                 groups["points"], groups["signature"] = origin.signature()

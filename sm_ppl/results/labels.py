@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 
 from sm_ppl.errors import ScoreMatchingError
-from sm_ppl.inference.draws import reported
-from sm_ppl.models.program import Run
-from sm_ppl.models.site import Site
+from sm_ppl.tracing.draws import reported
+from sm_ppl.tracing.program import Run
+from sm_ppl.tracing.site import Site
 
 
 @dataclass

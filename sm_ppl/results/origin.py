@@ -1,6 +1,5 @@
 """The model behind a fit, and how to recognize it in a saved file."""
 
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from sm_ppl.errors import ScoreMatchingError, listed
-from sm_ppl.models.conditional import Conditional
-from sm_ppl.models.network import Network
-from sm_ppl.models.program import Program, Run
-from sm_ppl.models.score_model import Fitted, ScoreModel
-from sm_ppl.models.structure import Structure
+from sm_ppl.planning.options import Options
+from sm_ppl.tracing.conditional import Conditional
+from sm_ppl.tracing.network import Network
+from sm_ppl.tracing.program import Program, Run
+from sm_ppl.tracing.score_model import Fitted, ScoreModel
+from sm_ppl.tracing.structure import Structure
 
 Arrays = dict[str, np.ndarray]
 
@@ -31,7 +31,7 @@ class Origin:
 
     run: Run
     structure: Structure
-    options: Mapping[str, Any] = field(default_factory=dict)
+    options: Options = field(default_factory=Options)
     has_data: bool = True
 
     @property

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from sm_ppl.errors import ScoreMatchingError
-from sm_ppl.models.score_model import ScoreModel
 from sm_ppl.results.arviz import by_site, groups_of
 from sm_ppl.results.fit import Fit
+from sm_ppl.tracing.score_model import ScoreModel
 
 
 def plot_score(score_model: ScoreModel, data: Any, *, ax: Any = None) -> Any:

@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 
 from sm_ppl.backends import Array, Function
-from sm_ppl.errors import ScoreMatchingError, recovering
-from sm_ppl.models.network import Network
+from sm_ppl.errors import ScoreMatchingError, recovering, require_room
+from sm_ppl.progress import progress_bar
 from sm_ppl.samplers.langevin import Noise, State, Tuning, unadjusted
-from sm_ppl.samplers.run import Draws, Plan, progress_bar, require_room
+from sm_ppl.samplers.run import Draws, Sampling
+from sm_ppl.tracing.network import Network
 
 _STEP = 0.5
 """The step, as a share of the narrowest standard deviation that the target can have."""
@@ -58,7 +59,7 @@ class Walker:
         return new, sigma
 
 
-def anneal(walker: Walker, plan: Plan) -> Draws:
+def anneal(walker: Walker, plan: Sampling) -> Draws:
     """Bring independent particles down through the noise levels, then remove the last noise."""
     network, rng, count = walker.network, walker.rng, plan.num_chains * plan.num_samples
     sigmas, width = network.sigmas, network.block.width
@@ -84,7 +85,7 @@ def anneal(walker: Walker, plan: Plan) -> Draws:
     return _draws(np.concatenate(found)[:count].reshape(plan.num_chains, -1, width), walker, blocks * len(sigmas))
 
 
-def wander(walker: Walker, plan: Plan) -> Draws:
+def wander(walker: Walker, plan: Sampling) -> Draws:
     """Chains at the last noise level, with a step set by the steepest change of the score near the data."""
     network, rng, points = walker.network, walker.rng, walker.network.conditional.points
     require_room(plan.num_chains * plan.num_samples * points.shape[1], "Ask for fewer draws.")

@@ -5,18 +5,19 @@ from math import prod
 
 import numpy as np
 
-from sm_ppl.errors import ScoreMatchingError
-from sm_ppl.models.conditional import Conditional
-from sm_ppl.models.host import Host
-from sm_ppl.models.network import Network
-from sm_ppl.samplers.run import Draws, Plan, progress_bar, require_room, run_chains
+from sm_ppl.errors import ScoreMatchingError, require_room
+from sm_ppl.progress import progress_bar
+from sm_ppl.samplers.run import Draws, Sampling, run_chains
 from sm_ppl.samplers.tempering import Explorer
+from sm_ppl.tracing.conditional import Conditional
+from sm_ppl.tracing.host import Host
+from sm_ppl.tracing.network import Network
 
 
 def sample_density(
     host: Host,
     density: Conditional,
-    plan: Plan,
+    plan: Sampling,
     rng: np.random.Generator,
     automatic: bool,
     network: Network | None,

@@ -4,24 +4,21 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from sm_ppl.backends import Array, Function, Nuts
-from sm_ppl.errors import ScoreMatchingError, recovering, require_count
-from sm_ppl.models.host import Host
+from sm_ppl.errors import ScoreMatchingError, recovering, require_count, require_room
+from sm_ppl.progress import progress_bar
 from sm_ppl.samplers.chains import Chains, Record, concatenate
 from sm_ppl.samplers.langevin import multiply, unadjusted
 from sm_ppl.samplers.space import Space
 from sm_ppl.supports import Support
-
-MAX_OUTPUT = 250_000_000
-"""The most numbers that one call returns: 2 GB."""
+from sm_ppl.tracing.host import Host
 
 _PILOT_STEPS = 300
 
 
 @dataclass(frozen=True)
-class Plan:
+class Sampling:
     """What the user asked of a sampler."""
 
     method: str
@@ -47,22 +44,12 @@ class Draws(NamedTuple):
     route: str
 
 
-def progress_bar(shown: bool | None, description: str, total: int | None = None) -> tqdm:
-    """By default a bar appears only once the work has taken a while."""
-    return tqdm(total=total, desc=description, disable=shown is False, delay=2 if shown is None else 0)
-
-
-def require_room(size: int, remedy: str) -> None:
-    if size > MAX_OUTPUT:
-        raise ScoreMatchingError(f"The result would hold {size:,} numbers, past the limit of {MAX_OUTPUT:,}. {remedy}")
-
-
 def run_chains(
     host: Host,
     support: Support,
     log_density: Function,
     start: np.ndarray,
-    plan: Plan,
+    plan: Sampling,
     rng: np.random.Generator,
     root: np.ndarray | None = None,
 ) -> Draws:
@@ -96,7 +83,7 @@ def run_chains(
     return draws
 
 
-def _own_kernels(chains: Chains, plan: Plan) -> Draws:
+def _own_kernels(chains: Chains, plan: Sampling) -> Draws:
     records: list[Record] = []
     with progress_bar(plan.progress, plan.method, plan.num_warmup + plan.num_samples) as bar:
         # Steps that MALA would almost always accept keep the unadjusted bias small.
@@ -137,7 +124,7 @@ def _nuts(
     log_density: Function,
     start: np.ndarray,
     root: np.ndarray,
-    plan: Plan,
+    plan: Sampling,
     rng: np.random.Generator,
 ) -> Draws:
     backend, xp, centre = host.backend, host.backend.xp, start[:1]

@@ -8,13 +8,12 @@ import numpy as np
 from scipy.special import logsumexp, softmax
 
 from sm_ppl.backends import Array, Backend
-from sm_ppl.errors import ScoreMatchingError
-from sm_ppl.models.conditional import Conditional
+from sm_ppl.errors import ScoreMatchingError, require_room
 from sm_ppl.samplers.adaptation import identity
 from sm_ppl.samplers.chains import Chains, Record, concatenate
 from sm_ppl.samplers.reference import Reference
-from sm_ppl.samplers.run import require_room
 from sm_ppl.samplers.space import Space
+from sm_ppl.tracing.conditional import Conditional
 
 _BLOCK = 5
 _SURVIVAL = 0.7

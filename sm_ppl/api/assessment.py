@@ -1,0 +1,203 @@
+"""Normalizers, and judging and comparing models."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from sm_ppl.api.base import Verb, bind_posterior
+from sm_ppl.errors import ScoreMatchingError, require_count
+from sm_ppl.estimation.stein import SteinTest, stein_test
+from sm_ppl.estimation.total import Loss, find_units
+from sm_ppl.normalizers.pointwise import log_likelihood
+from sm_ppl.normalizers.simulation import LogNormalizer, log_normalizer
+from sm_ppl.objectives import Objective
+from sm_ppl.planning.comparison import held_out_losses, rank
+from sm_ppl.planning.options import Options, generator
+from sm_ppl.progress import progress_bar
+from sm_ppl.results.arviz import groups_of, to_arviz, with_group
+from sm_ppl.results.fit import Fit
+from sm_ppl.results.labels import find_labels
+from sm_ppl.tracing.network import Network
+from sm_ppl.tracing.program import Program
+from sm_ppl.tracing.score_model import ScoreModel
+from sm_ppl.tracing.structure import Names, Structure, find_structure
+
+
+class Assessment(Verb):
+    def log_normalizer(self, score_model: ScoreModel, *, seed: int | None = None) -> LogNormalizer:
+        """Estimate the log of a density's integral, or of its sum over discrete states.
+
+        Small spaces are summed over a grid. Others take tempered draws, then importance sampling.
+
+        Parameters
+        ----------
+        score_model : ScoreModel
+        seed : int, optional
+
+        Returns
+        -------
+        LogNormalizer
+            With ``value``, ``stderr`` and ``method``.
+        """
+        density = self._require_score_model(score_model).conditional
+        with self._host.isolated():
+            value, stderr, method = log_normalizer(density, generator(seed), 0.002)
+        value, stderr = (each.reshape(density.batch_shape)[()] for each in (value, stderr))
+        return LogNormalizer(value, stderr, method)
+
+    def add_log_likelihood(
+        self,
+        model: Any,
+        idata: Any,
+        *args: Any,
+        sites: Names = None,
+        data: Names = None,
+        support: Any = None,
+        params: Mapping[str, Any] | None = None,
+        model_kwargs: Mapping[str, Any] | None = None,
+        seed: int | None = None,
+    ) -> Any:
+        """Compute the normalized log likelihood of each row under each draw, for ``az.loo`` and ``az.compare``.
+
+        Parameters
+        ----------
+        model : callable
+        idata : arviz.InferenceData or xarray.DataTree
+            From ``sample_posterior(..., refine=True)``.
+        *args
+            The model's arguments.
+        sites, data, support, params, model_kwargs, seed
+            As for `sample_predictive`.
+
+        Returns
+        -------
+        arviz.InferenceData or xarray.DataTree
+            A copy of `idata` with ``log_likelihood``. Its attribute ``total_stderr`` is the standard error that
+            log Z adds to a sum over all rows.
+        """
+        groups = groups_of(idata)
+        if groups["posterior"].attrs.get("calibration") != "likelihood":
+            raise ScoreMatchingError(
+                "LOO assumes the likelihood's own posterior, and this one is not. Draw it with "
+                "sample_posterior(..., refine=True)."
+            )
+        with self._host.isolated():
+            selection = sites, data, support
+            program, structure, draws = bind_posterior(self._host, model, groups, args, model_kwargs, params, selection)
+            if program.placeholders:
+                raise ScoreMatchingError(f"Site '{next(iter(program.placeholders))}' has no data. Pass it.")
+            found, error = log_likelihood(program, structure, draws, generator(seed))
+            labels = find_labels(program.run({name: program.held[name] for name in draws}))
+        return to_arviz(with_group(groups, "log_likelihood", found, labels, total_stderr=error))
+
+    def compare(
+        self,
+        fits: Mapping[Any, Fit],
+        *args: Any,
+        objective: Objective | None = None,
+        folds: int = 5,
+        seed: int | None = 0,
+        progress: bool | None = None,
+    ) -> pd.DataFrame:
+        """Rank fits by their loss on rows that they were not fitted to, under one objective and weight.
+
+        Parameters
+        ----------
+        fits : dict
+            Fits of the same data and support, by name.
+        *args
+            The models' arguments. New rows are scored as they are. By default each model is cross-validated
+            on its training data, and so fitted again for each fold.
+        objective : Objective, optional
+            The default suits the support.
+        folds : int, optional
+        seed, progress
+            As for `fit`.
+
+        Returns
+        -------
+        pandas.DataFrame
+            Best first. ``loss`` is the mean for a row, ``difference`` its excess over the best, and ``stderr``
+            and ``difference_stderr`` are their standard errors.
+        """
+        require_count("folds", folds, 2)
+        if not isinstance(fits, Mapping) or not fits or not all(isinstance(fit, Fit) for fit in fits.values()):
+            raise ScoreMatchingError("compare takes a dict of fits by name, such as {'normal': fit, 'quartic': other}.")
+        seed, scores, first = int(generator(seed).integers(2**31)), {}, None
+        with self._host.isolated(), progress_bar(progress, "compare", len(fits)) as bar:
+            bound = {name: self._rebind(fit, args) for name, fit in fits.items()}
+            clusters = next((c for *_, options, _ in bound.values() if (c := options.clusters) is not None), None)
+            for name, (program, structure, options, fresh) in bound.items():
+                run = program.at(program.backend.array(program.start))
+                rows = [program.backend.numpy(a) for block in structure.blocks for a in block.rows(run)]
+                outline = [
+                    b.support.outline(program.backend, x) for b, x in zip(structure.blocks, rows[::2], strict=True)
+                ]
+                first = first or (outline, rows)
+                if outline != first[0] or not all(map(np.array_equal, rows, first[1])):
+                    raise ScoreMatchingError(
+                        f"The fit {name!r} scores other data, or on another support, than the first, so their losses "
+                        "cannot be compared. Fit all models to the same rows, with the same support."
+                    )
+                units = find_units(run, structure.blocks, None if fresh else clusters)
+                scores[name], counts = held_out_losses(
+                    program, structure, options, objective, units, 0 if fresh else folds, seed
+                )
+                bar.update()
+        return rank(scores, counts)
+
+    def goodness_of_fit(self, fit: Fit, *args: Any, seed: int | None = 0) -> SteinTest:
+        """Test whether the data could come from the model, allowing for its fitted parameters.
+
+        Like the score itself, the test hardly sees the relative weights of separated modes.
+
+        Parameters
+        ----------
+        fit : Fit
+        *args
+            The model's arguments. The default is the training data.
+        seed : int, optional
+            For the test's random features.
+
+        Returns
+        -------
+        SteinTest
+            With ``statistic`` and ``pvalue``.
+        """
+        if not isinstance(fit, Fit) or fit.history is not None:
+            raise ScoreMatchingError(
+                "goodness_of_fit takes a Fit with standard errors, since it must allow for the error of its "
+                "parameters. For a network use compare on held-out rows."
+            )
+        rng = generator(seed)
+        with self._host.isolated():
+            program, structure, options, fresh = self._rebind(fit, args)
+            loss = Loss(program, structure, None, None if fresh else options.clusters, rng)
+            return stein_test(loss, program.start, rng)
+
+    def _rebind(self, fit: Fit, args: Any) -> tuple[Program, Structure, Options, bool]:
+        """A fit's model on `args`, starting at its estimates, and whether those rows are new to it."""
+        origin, host = fit._origin, self._host
+        if isinstance(origin, Network):
+            if not args or (origin.data is not None and np.array_equal(origin.rows(args[0]), origin.data)):
+                raise ScoreMatchingError("A network is compared on rows that it was not trained on. Pass them.")
+            program = Program.bind(host, origin, args)
+            return program, find_structure(program), Options(), True
+        old, options = origin.program, origin.options
+        if not (args or origin.has_data):
+            raise ScoreMatchingError("This fit holds no data. Pass the model's arguments.")
+        args = args or old.arguments.call(lambda *args, **_: args)
+        program = Program.bind(host, old.model, args, options.model_kwargs, held=old.held, init=fit.params)
+        ours, theirs = ([*map(host.backend.numpy, each.arguments.arrays.values())] for each in (program, old))
+        same = all(np.array_equal(a, b, equal_nan=True) for a, b in zip(ours, theirs, strict=False))
+        if same and fit.history is not None:
+            raise ScoreMatchingError("A network is compared on rows that it was not trained on. Pass them.")
+        structure = find_structure(program, *options.selection)
+        return (
+            program,
+            structure,
+            options,
+            origin.has_data and not same,
+        )

@@ -1,0 +1,145 @@
+"""The handling of arguments that the verbs share."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from sm_ppl.data.streams import PILOT_ROWS, Stream
+from sm_ppl.errors import ScoreMatchingError, listed, require_choice
+from sm_ppl.estimation.streaming import Passes
+from sm_ppl.estimation.total import Loss
+from sm_ppl.objectives import Objective
+from sm_ppl.planning.options import Options, generator
+from sm_ppl.results.arviz import by_site
+from sm_ppl.shortcuts import Plan
+from sm_ppl.tracing.batches import row_arrays
+from sm_ppl.tracing.host import Host
+from sm_ppl.tracing.program import Program, require_known
+from sm_ppl.tracing.score_model import ScoreModel
+from sm_ppl.tracing.structure import Structure, find_structure
+
+Result = TypeVar("Result")
+
+_MAX_KEPT = 20_000_000
+"""The most numbers of data that a result keeps, and that are taken all at once where passes fail."""
+
+
+class Bound(NamedTuple):
+    """A program on its rows or, with `passes`, on a sample of them. `whole` has them all, if they fit."""
+
+    program: Program
+    structure: Structure
+    passes: Passes | None
+    whole: Program | None
+
+    def loss(self, options: Options) -> tuple[Loss, np.random.Generator]:
+        rng = generator(options.seed)
+        return Loss(self.program, self.structure, options.objective, options.clusters, rng, None, self.passes), rng
+
+
+class Verb:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+
+    def _require_score_model(self, model: Any) -> ScoreModel:
+        if not isinstance(model, ScoreModel) or type(model.host) is not type(self._host):
+            raise ScoreMatchingError("Expected a ScoreModel: fit(...).score_model, from_model or from_potential.")
+        return model
+
+    def _engine(self, engine: str) -> Host:
+        require_choice("engine", engine, ("auto", *self._host.backend.routes, "eager"))
+        return replace(self._host, backend=replace(self._host.backend, engine=engine, plan=Plan()))
+
+
+def bind(host: Host, model: Any, args: Any, kwargs: Any, params: Any, init: Any) -> Program:
+    """A program that estimates every site that `params` does not hold."""
+    program = Program.bind(host, model, args, kwargs, held=params, init=init)
+    require_known(
+        "params",
+        host.flatten(params or {}),
+        [*program.held, *(parameter.name for parameter in program.parameters)],
+    )
+    return program
+
+
+def bind_trained(
+    host: Host,
+    model: Any,
+    args: Any,
+    kwargs: Any,
+    params: Mapping[str, Any] | None,
+    *,
+    init: Any = None,
+    drawn: Collection[str] | None = None,
+) -> Program:
+    """A program with each param site held, at `params` or else at the value that the host has stored."""
+    program = Program.bind(host, model, args, kwargs, held=params, init=init, drawn=drawn)
+    stored, loose = host.stored_params(), [p.name for p in program.parameters if not p.latent]
+    if untrained := [name for name in loose if name not in stored]:
+        raise ScoreMatchingError(
+            f"The param site {listed(untrained)} has no value. Pass one in params=, such as fit(...).params or "
+            "SVI's result, or give it a prior."
+        )
+    held = {**program.held, **{name: stored[name] for name in loose}}
+    return Program.bind(host, model, args, kwargs, held=held, init=init, drawn=drawn) if loose else program
+
+
+def bind_posterior(
+    host: Host, model: Any, groups: Any, args: Any, kwargs: Any, params: Any, selection: tuple[Any, Any, Any]
+) -> tuple[Program, Structure, dict[str, np.ndarray]]:
+    """A program held at a posterior's first draw, its structure, and all draws of its latent sites."""
+    posterior, params = groups["posterior"].transpose("chain", "draw", ...), params or {}
+    held = {**by_site(groups.get("constant_data")), **by_site(posterior.isel(chain=0, draw=0)), **params}
+    program = bind_trained(host, model, args, kwargs, held, drawn=by_site(groups.get("observed_data")))
+    if program.parameters:
+        raise ScoreMatchingError(
+            f"The posterior has no draws of the latent site {program.names()}. Is it this model's?"
+        )
+    structure = find_structure(program, *selection)
+    if posterior.attrs.get("support", structure.describe()) != structure.describe():
+        raise ScoreMatchingError(
+            f"The posterior was drawn for {posterior.attrs['support']}, but this call has {structure.describe()}. "
+            "Pass the same sites=, data= and support= as before."
+        )
+    sampled = {name: values for name, values in by_site(posterior).items() if name not in params}
+    draws = {name: values.reshape(-1, *values.shape[2:]) for name, values in sampled.items() if name in program.held}
+    if not draws:
+        raise ScoreMatchingError("The posterior holds no latent site of this model. For fixed parameters use sample.")
+    return program, structure, draws
+
+
+def over_rows(
+    host: Host,
+    model: Any,
+    args: Any,
+    bind: Callable[[Any], Program],
+    options: Options,
+    work: Callable[[Bound], Result],
+) -> Result:
+    """Do `work` in passes over the rows where they are many and the model allows, and else on all at once."""
+    stream, selection = Stream(host.backend, args), options.selection
+    if stream.is_long:
+        try:
+            objective = options.objective
+            noisy = isinstance(objective, Objective) and np.prod(objective.noise_shape(1, 1))
+            if options.refine or options.clusters is not None or noisy or not isinstance(options.calibration, str):
+                raise ScoreMatchingError(
+                    "Data that is read in passes takes no refine=, clusters=, number for calibration=, Sliced or "
+                    "Denoising. Pass a part of it that fits in memory."
+                )
+            program = bind(stream.sample(PILOT_ROWS))
+            structure = find_structure(program, *selection)
+            if len(names := list(row_arrays(program, structure))) != stream.columns:
+                raise ScoreMatchingError(
+                    "Data that is read in passes needs a model that takes any number of rows, on the first axis of its "
+                    "positional arguments, and treats each alone: with no other likelihood, and no sum over rows."
+                )
+            whole = bind(stream.sample()) if stream.in_memory and stream.numbers <= _MAX_KEPT else None
+            return work(Bound(program, structure, Passes(program, stream, names), whole))
+        except ScoreMatchingError:
+            if not stream.in_memory or stream.numbers > _MAX_KEPT:
+                raise
+    program = bind(stream.sample())
+    return work(Bound(program, find_structure(program, *selection), None, program))

@@ -1,0 +1,163 @@
+"""Point fits."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from sm_ppl.api.base import Bound, Verb, bind, over_rows
+from sm_ppl.api.training import fit_by_minibatch, fit_network
+from sm_ppl.data.streams import Stream
+from sm_ppl.errors import recovering, warn
+from sm_ppl.estimation.minibatches import Schedule
+from sm_ppl.objectives import Objective
+from sm_ppl.planning.estimate import estimate
+from sm_ppl.planning.options import Options
+from sm_ppl.progress import progress_bar
+from sm_ppl.results.fit import Fit
+from sm_ppl.results.labels import find_labels
+from sm_ppl.results.origin import Origin
+from sm_ppl.tracing.network import Network
+from sm_ppl.tracing.program import Program
+from sm_ppl.tracing.structure import Names, Selection
+from sm_ppl.tracing.tails import find_flaw
+
+
+class Fitting(Verb):
+    def fit(
+        self,
+        model: Any,
+        *args: Any,
+        objective: Objective | None = None,
+        sites: Names = None,
+        data: Names = None,
+        support: Any = None,
+        init: Mapping[str, Any] | None = None,
+        params: Mapping[str, Any] | None = None,
+        clusters: Any = None,
+        calibration: str | float = "auto",
+        refine: bool = False,
+        optimizer: Any = None,
+        batch_size: int | None = None,
+        num_steps: int | None = None,
+        checkpoint: Any = None,
+        model_kwargs: Mapping[str, Any] | None = None,
+        engine: str = "auto",
+        seed: int | None = 0,
+        progress: bool | None = None,
+    ) -> Fit:
+        """Estimate a model's param and latent sites by score matching, in float64.
+
+        Without priors the estimate minimizes the loss and has sandwich standard errors. With priors it is the
+        calibrated posterior's mode in constrained coordinates, with errors from its curvature. A network
+        is trained by minibatch, keeping the averaged weights with the lowest held-out loss.
+
+        Parameters
+        ----------
+        model : callable
+            A model of the host library, or a `ScoreModel`.
+        *args
+            The model's arguments: arrays, DataFrames, lists or anything else that it takes. Memory-mapped
+            arrays, a DataLoader in place of its batch, and each distributed worker's shard are read in passes.
+        objective : Objective, optional
+            The default suits the support.
+        sites : str or list of str, optional
+            The sites to score. The default is the unnormalized ones or, failing any, all observed ones.
+        data : str or list of str, optional
+            The argument that a ``factor`` is computed from.
+        support : constraint, optional
+            The support of `data`, or one in place of the sites' own.
+        init : dict, optional
+            Starting values, by site.
+        params : dict, optional
+            Values at which sites are held.
+        clusters : array, optional
+            A label for each row. Rows with one label may be dependent.
+        calibration : {"auto", "sandwich", "temperature"} or float, optional
+            How the loss is turned into an error or a posterior. A number multiplies the loss as it is.
+        refine : bool, optional
+            Whether to go on from the score-matching answer to the likelihood's.
+        optimizer : callable or optax optimizer, optional
+            For a network, in place of Adam. In Pyro it makes a ``torch.optim`` optimizer from a list of weights.
+        batch_size, num_steps : int, optional
+            For a network. The defaults are 256 and up to 4000, stopping once the held-out loss stalls.
+        checkpoint : str or Path, optional
+            For a network: a file that is written as training goes, and resumed from if it exists.
+        model_kwargs : dict, optional
+            The model's keyword arguments.
+        engine : {"auto", "eager", "trace", "jax", "jit"}, optional
+            NumPyro's compiled route is ``"jit"``. Pyro's is ``"trace"``, a graph of torch operations, which a
+            sampler replays in ``"jax"`` where NumPyro is installed. A model that cannot take a route falls back.
+        seed : int, optional
+            For the noise of `Sliced` and `Denoising`, a network's batches and the draws of `refine`.
+        progress : bool, optional
+            By default a bar appears once the work has taken two seconds.
+
+        Returns
+        -------
+        Fit
+
+        Raises
+        ------
+        ScoreMatchingError
+            Where the data is bad, or the answer would not be right.
+        """
+        options = Options(
+            objective,
+            Selection(sites, data, support),
+            init,
+            params,
+            clusters,
+            calibration,
+            refine,
+            model_kwargs,
+            seed,
+            progress,
+        )
+        host, schedule = self._engine(engine), Schedule(optimizer, batch_size, num_steps, checkpoint)
+
+        def bind_to(args: Any) -> Program:
+            return bind(host, model, args, model_kwargs, params, init)
+
+        def work(bound: Bound) -> Fit:
+            if schedule == Schedule() and sum(parameter.layer for parameter in bound.program.parameters) < 2:
+                return _estimate(bound, options)
+            program = bound.whole or bind_to(Stream(host.backend, args).sample())
+            return fit_by_minibatch(program, bound.structure, schedule, options)
+
+        with host.backend.placed(args):
+            if isinstance(model, Network):
+                return fit_network(host, model, Stream(host.backend, args).sample(), schedule, options)
+            with host.isolated():
+                found = over_rows(host, model, args, bind_to, options, work)
+            # Outside the host's isolation, where arrays take the user's own precision.
+            params, stderr = (
+                {name: host.backend.export(v) for name, v in d.items()} for d in (found.params, found.stderr)
+            )
+        if found.flaw:
+            warn(f"{found.flaw} The estimates stand, but the density cannot be sampled.")
+        return replace(found, params=params, stderr=stderr)
+
+
+def _estimate(bound: Bound, options: Options) -> Fit:
+    program, backend = bound.program, bound.program.backend
+    points: list[np.ndarray] = []
+
+    def so_far(_: None) -> dict[str, np.ndarray] | None:
+        values = program.at(backend.array(points[-1])).values if points else None
+        return values and {name: backend.numpy(value) for name, value in values.items()}  # type: ignore[return-value]
+
+    def tick(point: np.ndarray) -> None:
+        points[:] = [point]
+        bar.update()
+
+    with recovering(so_far), progress_bar(options.progress, "fit") as bar:
+        loss, rng = bound.loss(options)
+        found = estimate(loss, options.calibration, options.refine, rng, tick)
+        point, labels = backend.array(found.point), find_labels(program.probe(0))
+        flaw = find_flaw(program.at(point), bound.structure)
+    entries = [entry for name, value in found.values.items() for entry in labels.entries(name, value.shape)]
+    origin = Origin((bound.whole or program).at(point), bound.structure, options, bound.whole is not None)
+    facts = found.values, found.stderr, True, found.calibration, loss.describe(), flaw
+    return Fit(*facts, history=None, _origin=origin, _entries=entries)

@@ -1,0 +1,144 @@
+"""What ``ScoreMatchingLoss`` does in either host."""
+
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from sm_ppl.data.arguments import Arguments
+from sm_ppl.errors import ScoreMatchingError, require_count
+from sm_ppl.estimation.minimum import find_minimum
+from sm_ppl.estimation.sandwich import find_sandwich
+from sm_ppl.estimation.terms import Term
+from sm_ppl.estimation.total import Loss, require_all_rows
+from sm_ppl.objectives import Objective, choose_objective
+from sm_ppl.planning.checks import checked_terms
+from sm_ppl.planning.options import Options
+from sm_ppl.planning.planner import calibrate
+from sm_ppl.supports import Scales
+from sm_ppl.surrogates.adjusted import Adjusted
+from sm_ppl.surrogates.matched import Calibrated, Direct, Matched
+from sm_ppl.tracing.host import Host
+from sm_ppl.tracing.program import Program
+from sm_ppl.tracing.structure import Names, Structure, find_structure
+
+_REMEDY = "Pass all the data as full_args=(...) to ScoreMatchingLoss."
+
+
+class ScoreMatchingLossBase:
+    """A loss for the host's ``SVI``.
+
+    Without latent sites it is the objective summed over rows, scaled up where a plate subsamples. With them
+    it is the negative ELBO of ``score_matched(model)``. The columns' scales and the calibration are computed
+    once, from `full_args` or else from the first step's arguments.
+
+    Parameters
+    ----------
+    objective : Objective, optional
+        The default suits the support.
+    sites, data, support, clusters
+        As for `fit`.
+    num_particles : int, optional
+        Draws from the guide for each step.
+    calibration : {"auto", "sandwich", "temperature"} or float, optional
+        As for `sample_posterior`. With ``"temperature"`` or a number, a step costs only its own batch.
+    full_args : tuple, optional
+        The model's arguments for all of the data. Needed where steps get traced arguments or, with latent
+        sites, changing ones.
+    """
+
+    host: Host
+
+    def __init__(
+        self,
+        objective: Objective | None = None,
+        *,
+        sites: Names = None,
+        data: Names = None,
+        support: Any = None,
+        num_particles: int = 1,
+        calibration: str | float = "auto",
+        full_args: tuple[Any, ...] | None = None,
+        clusters: Any = None,
+    ) -> None:
+        require_count("num_particles", num_particles)
+        Options(calibration=calibration)
+        if not isinstance(full_args, tuple | list | None):
+            raise ScoreMatchingError("full_args must be a tuple of the model's arguments, such as (x,).")
+        super().__init__(num_particles=num_particles)  # type: ignore[call-arg]
+        self.objective, self.calibration, self.full_args, self.clusters = (
+            objective,
+            calibration,
+            full_args,
+            clusters,
+        )
+        self._selection = sites, data, support
+        self._matched: Matched | None = None
+
+    def matched(self, model: Any, args: Any, kwargs: Any) -> Matched:
+        """The model whose ELBO this loss is."""
+        if self._matched is None or self._matched.program.model != model:
+            with self.host.isolated():
+                self._matched = self._prepare(model, args if self.full_args is None else self.full_args, kwargs)
+        return self._matched
+
+    def _prepare(self, model: Any, args: Any, kwargs: Any) -> Matched:
+        backend, rng = self.host.backend, np.random.default_rng(0)
+        given = Arguments.read(backend, model, args, kwargs)
+        if any(map(backend.is_traced, given.arrays.values())):
+            return self._prepare_blind(model, given)
+        try:
+            program, structure = self._bind(model, args, kwargs)
+            require_all_rows(program.probe(0))
+            whole = True
+        except ScoreMatchingError as error:
+            program, structure, whole = *self._bind_batch(model, args, kwargs, error), False
+        if not program.parameters:
+            raise ScoreMatchingError("The model has nothing to estimate. Give it a param site or a latent site.")
+        latent, weight = program.flags("latent").any(), self.calibration
+        if latent and self.calibration in ("auto", "sandwich"):
+            if not whole:
+                raise ScoreMatchingError(f"A posterior cannot be calibrated on one batch of the rows. {_REMEDY}")
+            loss = Loss(program, structure, self.objective, self.clusters, rng)
+            remedy = _REMEDY if self.full_args is None else None
+            return Calibrated(program, structure, calibrate(loss, self.calibration, lambda _: None), remedy)
+        if latent and self.calibration == "temperature":
+            loss = Loss(program, structure, self.objective, self.clusters, rng)
+            weight = Adjusted(loss, find_sandwich(loss, find_minimum(loss, lambda _: None), "temperature")).temperature
+        terms = checked_terms(program, structure, self.objective, rng)
+        return Direct(program, structure, terms, 1.0 if isinstance(weight, str) else float(weight))
+
+    def _bind(self, model: Any, args: Any, kwargs: Any, subsample: bool = False) -> tuple[Program, Structure]:
+        program = Program.bind(self.host, model, args, kwargs, subsample=subsample)
+        return program, find_structure(program, *self._selection)
+
+    def _bind_batch(self, model: Any, args: Any, kwargs: Any, error: Exception) -> tuple[Program, Structure]:
+        """For a model that is handed one batch, and whose plates only say how many rows there are in all."""
+        with suppress(ScoreMatchingError):
+            return self._bind(model, args, kwargs, subsample=True)
+        raise error
+
+    def _prepare_blind(self, model: Any, given: Arguments) -> Matched:
+        """With traced arguments only the model's structure can be read, from stand-ins for them."""
+        rng = np.random.default_rng(0)
+        with suppress(ScoreMatchingError):
+            stand_ins = {
+                name: rng.uniform(0.1, 0.9, array.shape)
+                if array.dtype.kind == "f"
+                else np.ones(array.shape, array.dtype)
+                for name, array in given.arrays.items()
+            }
+            args, kwargs = given.with_arrays(stand_ins).call(lambda *args, **kwargs: (args, kwargs))
+            program, structure = self._bind(model, args, kwargs, subsample=True)
+            objectives = [choose_objective(self.objective, block) for block in structure.blocks]
+            weight = self.calibration if program.flags("latent").any() or not isinstance(self.calibration, str) else 1.0
+            if not isinstance(weight, str) and not any(objective.uses_scales for objective in objectives):
+                run = program.probe(0)
+                terms = [
+                    Term(run, *each, Scales(*np.ones((3, each[0].width))), None)
+                    for each in zip(structure.blocks, objectives, strict=True)
+                ]
+                return Direct(program, structure, terms, float(weight))
+        raise ScoreMatchingError(
+            f"The columns' scales and the calibration cannot be read from traced arguments. {_REMEDY}"
+        )

@@ -1,0 +1,1 @@
+"""Data as users hold it, as arrays and as batches of rows."""

@@ -1,0 +1,1 @@
+"""Unnormalized densities: their contract, and those that need no model behind them."""

@@ -1,0 +1,1 @@
+"""Estimating functions, their roots and their covariances."""

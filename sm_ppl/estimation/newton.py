@@ -1,0 +1,102 @@
+"""Damped Newton steps that do not depend on the parameters' units.
+
+SciPy's trust regions are spheres, and fail where scales differ by many orders and change on the way.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sm_ppl.backends import Function
+from sm_ppl.backends.linalg import Spectrum
+
+MAX_ITERATIONS = 200
+
+Tick = Callable[[np.ndarray], Any]
+"""Is told each point that an optimizer moves to."""
+
+
+class Minimum(NamedTuple):
+    """`edge` flags coordinates that ran to the edge of their constraint, `loose` those that fall for ever."""
+
+    point: np.ndarray
+    value: float
+    converged: bool
+    iterations: int
+    edge: np.ndarray
+    loose: np.ndarray
+    quadratic: bool = False
+
+
+@np.errstate(all="ignore")
+def minimize(
+    value_and_grad: Function,
+    curvature: Callable[[np.ndarray, bool], tuple[np.ndarray, float]],
+    start: np.ndarray,
+    constrained: np.ndarray,
+    tick: Tick,
+    tolerance: float = 1e-20,
+    iterations: int = MAX_ITERATIONS,
+) -> Minimum:
+    """Find a local minimum. On a quadratic this is one linear solve.
+
+    Parameters
+    ----------
+    curvature : callable
+        Gives a matrix and the natural size of the function. Its second argument asks for the full Hessian,
+        once a cheaper matrix has proved slow.
+    constrained : ndarray
+        Flags coordinates on a log or logit scale. Adding the size of their gradient to their curvature keeps
+        their steps near one, and vanishes at a minimum.
+    """
+    point, nowhere = start, np.zeros(len(start), bool)
+    value, gradient = value_and_grad(point)
+    slow, previous = False, np.inf
+    matrix, size = curvature(point, slow)
+    for iteration in range(1, iterations + 1):
+        if not all(np.isfinite(part).all() for part in (value, gradient, matrix)):
+            break
+        spectrum = Spectrum.of(matrix + np.diag(constrained * np.abs(gradient)))
+        root = spectrum.inverse_root
+        decrement = np.square(gradient @ root).sum() / size
+        null = spectrum.vectors[:, ~spectrum.nonzero]
+        loose = np.square((null @ (gradient @ null)) * spectrum.scale) > 1e-18 * size
+        edge = constrained & (np.abs(gradient) > 0.3 * np.abs(np.diag(matrix))) & (np.abs(gradient) > 1e-14 * size)
+        close = decrement < 1e-9
+        if decrement < tolerance or (close and (edge.any() or decrement > previous / 2)):
+            return Minimum(point, float(value), not loose.any(), iteration, edge, loose)
+        slow, previous = slow or previous / 4 < decrement < 1e-4, decrement
+        for step in _steps(spectrum, gradient):
+            new_value, new_gradient = value_and_grad(point + step)
+            left = np.square(new_gradient @ root).sum() / size
+            # Near the minimum the change in value is lost in rounding, but the gradient still shrinks.
+            better = new_value < value + 0.1 * gradient @ step or (close and left < decrement)
+            if not (better and np.isfinite(new_value + left)):
+                continue
+            new_matrix, new_size = curvature(point + step, slow)
+            # A leap to a density so flat that nothing matters any more would be a dead end.
+            if np.isfinite(new_matrix).all() and (np.abs(np.diag(new_matrix)) > 1e-3 * np.abs(np.diag(matrix))).any():
+                point, value, gradient, matrix, size = (
+                    point + step,
+                    new_value,
+                    new_gradient,
+                    new_matrix,
+                    new_size,
+                )
+                break
+        else:
+            return Minimum(point, float(value), close and not loose.any(), iteration, edge & close, loose)
+        tick(point)
+    return Minimum(point, float(value), False, iteration, nowhere, nowhere)
+
+
+def _steps(spectrum: Spectrum, gradient: np.ndarray) -> Iterator[np.ndarray]:
+    """Newton's step, shorter ones, then ever more damped ones."""
+    vectors, values = spectrum.vectors[:, spectrum.nonzero], np.abs(spectrum.values[spectrum.nonzero])
+    along = gradient @ vectors
+    for length in (1, 0.3, 0.1):
+        yield -length * vectors @ (along / values)
+    for damping in [*np.geomspace(1e-8, 1e-2, 4), *np.geomspace(0.1, 1e20, 22)]:
+        if damping > values.min(initial=1):
+            yield -vectors @ (along / (values + damping))

@@ -1,1 +1,0 @@
-"""Point fits, calibration, posteriors and predictions."""

@@ -1,1 +1,0 @@
-"""From a loss to standard errors, and to a stand-in for the likelihood."""

@@ -1,1 +1,0 @@
-"""Refusing models and data on which score matching would be quietly wrong."""

@@ -1,1 +1,0 @@
-"""Normalizers, and the true likelihood that they give."""

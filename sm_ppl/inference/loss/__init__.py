@@ -1,1 +1,0 @@
-"""The loss of a model over its rows, and its derivatives."""

@@ -1,1 +1,0 @@
-"""Training networks by minibatch."""

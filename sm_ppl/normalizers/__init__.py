@@ -1,0 +1,1 @@
+"""Normalizing constants, by quadrature and from draws."""

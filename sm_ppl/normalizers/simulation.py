@@ -1,0 +1,102 @@
+"""Normalizing constants from draws."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import stats
+from scipy.special import logsumexp, softmax
+
+from sm_ppl.backends import Array
+from sm_ppl.normalizers.quadrature import Rule, Values, find_rule, grid_rule
+from sm_ppl.samplers.reference import Reference
+from sm_ppl.samplers.tempering import Explorer
+from sm_ppl.supports.grids import Grid
+from sm_ppl.tracing.conditional import Conditional
+from sm_ppl.tracing.tails import require_normalizable
+
+GROUPS = 16
+_MAX_PROPOSALS = 4_000_000
+
+
+class LogNormalizer(NamedTuple):
+    """The log of a density's normalizing constant. For a batch of densities both numbers are arrays.
+
+    Attributes
+    ----------
+    value, stderr : float or ndarray
+        For a grid, `stderr` is the change on halving its spacing.
+    method : str
+        ``"grid"``, ``"tempered"`` or ``"importance"``.
+    """
+
+    value: Any
+    stderr: Any
+    method: str
+
+
+def log_normalizer(density: Conditional, rng: np.random.Generator, wanted: float) -> LogNormalizer:
+    """A value for each distinct density, with a standard error of `wanted` if that can be had."""
+    require_normalizable(density)
+    # A lone example says nothing of where the mass lies, so the grid starts fine.
+    level = 4 if density.block.width == 1 and not density.batch_shape else 1
+    rule = find_rule(density, [{}], 2000, level)
+    if rule and (finer := grid_rule(density, (rule.level or 0) + 1, {})):
+        value = finer.over([{}])[0]
+        return LogNormalizer(value, np.abs(value - rule.over([{}])[0]) + 1e-12, "grid")
+    explorer = Explorer(density, density.backend, rng)
+    population = explorer.temper(GROUPS, max(1000 // explorer.rows, 100))
+    found = _average(population.log_normalizers, "tempered")
+    if explorer.space.levels:
+        return found
+    # One step from a reference that matches the draws is far more precise, where its weights are tame.
+    reference = Reference.matching(explorer.space, population.positions.reshape(-1, *population.positions.shape[2:]))
+    size, batches = max(1000, 20_000 // explorer.rows), list[np.ndarray]()
+    while len(batches) * size * explorer.rows < _MAX_PROPOSALS:
+        gaps = explorer.gaps(reference.draw(explorer.space, size, rng), reference)
+        if not batches and not all(is_tame(column, 0.01) for column in gaps.T[:8]):
+            return found
+        batches.append(logsumexp(gaps, 0) - np.log(size))
+        if len(batches) >= GROUPS and _average(np.array(batches), "").stderr.max() < wanted:
+            break
+    sharp = _average(np.array(batches), "importance")
+    agree = np.abs(sharp.value - found.value).mean() < 4 * found.stderr.mean()
+    return sharp if agree and sharp.stderr.mean() < found.stderr.mean() else found
+
+
+def _average(logs: np.ndarray, method: str) -> LogNormalizer:
+    """From independent, unbiased estimates of Z."""
+    error = np.sqrt(len(logs)) * softmax(logs, 0).std(0, ddof=1)
+    return LogNormalizer(logsumexp(logs, 0) - np.log(len(logs)), error, method)
+
+
+def survival(log_weights: np.ndarray) -> float:
+    """The effective sample size, as a share of the draws."""
+    return float(np.nan_to_num(1 / np.square(softmax(log_weights)).sum() / len(log_weights)))
+
+
+def is_tame(log_weights: np.ndarray, least: float) -> bool:
+    """Whether importance weights keep a share `least` of the draws, and have a Pareto k below 0.7."""
+    if not survival(log_weights) >= least:
+        return False
+    tail = np.sort(softmax(log_weights))[-int(3 * len(log_weights) ** 0.5) :] * len(log_weights)
+    # A tail that holds almost nothing is harmless whatever its shape, and ties have none.
+    if tail[-1] < 0.002 * len(log_weights) or len(np.unique(tail)) < 10:
+        return True
+    return bool(stats.genpareto.fit(tail[tail > tail[0]] - tail[0], floc=0)[0] < 0.7)
+
+
+def drawn_rule(density: Conditional, values: Values, count: int, rng: np.random.Generator) -> Rule:
+    """Z relative to its value at `values`, from draws of one shared density, in independent groups."""
+    here, backend = density.at(values), density.backend
+    require_normalizable(here)
+    explorer = Explorer(here, backend, rng)
+    points = explorer.space.rows(
+        explorer.draw(GROUPS, -(-count // GROUPS)).reshape(-1, 1, explorer.pilot["position"].shape[-1])
+    )
+    levels = backend.on_numpy(backend.compile(here.log_density))(points)
+    return Rule(density, Grid(points, -levels - np.log(len(points))))
+
+
+def by_group(rule: Rule, values: Values) -> Array:
+    """A drawn rule's log Z from each group alone."""
+    return rule.backend.logsumexp(rule.log_terms(values).reshape(GROUPS, -1)) + float(np.log(GROUPS))

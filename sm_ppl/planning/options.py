@@ -1,0 +1,44 @@
+"""What a user asked for."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from sm_ppl.errors import ScoreMatchingError
+from sm_ppl.objectives import Objective
+from sm_ppl.tracing.structure import Selection
+
+
+@dataclass(frozen=True, eq=False)
+class Options:
+    """The keywords that `fit` shares with the other verbs, with the meanings that it gives them."""
+
+    objective: Objective | None = None
+    selection: Selection = field(default_factory=Selection)
+    init: Mapping[str, Any] | None = None
+    params: Mapping[str, Any] | None = None
+    clusters: Any = None
+    calibration: str | float = "auto"
+    refine: bool = False
+    model_kwargs: Mapping[str, Any] | None = None
+    seed: int | None = 0
+    progress: bool | None = None
+
+    def __post_init__(self) -> None:
+        generator(self.seed)
+        calibration = self.calibration
+        number = isinstance(calibration, Real) and not isinstance(calibration, bool) and 0 < float(calibration) < np.inf
+        if not number and not (isinstance(calibration, str) and calibration in ("auto", "sandwich", "temperature")):
+            raise ScoreMatchingError(
+                f"calibration={calibration!r} is not valid: pass 'auto', 'sandwich', 'temperature' or a positive "
+                "number."
+            )
+
+
+def generator(seed: int | None) -> np.random.Generator:
+    if seed is not None and (not isinstance(seed, Integral) or seed < 0):
+        raise ScoreMatchingError(f"seed={seed!r} is not valid: pass a non-negative integer.")
+    return np.random.default_rng(seed)

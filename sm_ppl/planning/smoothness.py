@@ -1,0 +1,171 @@
+"""Following a density along lines between rows, to see that its derivatives tell the whole story."""
+
+from functools import cached_property
+from typing import NoReturn
+
+import numpy as np
+
+from sm_ppl.backends import Array, Function
+from sm_ppl.errors import ScoreMatchingError
+from sm_ppl.estimation.terms import Term
+
+_SEGMENTS = 512
+_JUMP = 1e-4
+"""The smallest jump that counts, as a share of the typical slope. It biases an estimate by about as much."""
+
+
+class Smoothness:
+    """Checks of a term's density in its continuous columns."""
+
+    def __init__(self, term: Term) -> None:
+        self.term, self.rng = term, np.random.default_rng(0)
+        self.smooth = ~term.block.support.discrete(term.block.width)
+        self.has_values = not term.block.summed and getattr(term.program.model, "has_density", True)
+        self.counts = term.backend.numpy(term.count) > 0
+        x = term.backend.numpy(term.x)
+        self.x = np.broadcast_to(x, (-(-_SEGMENTS // len(x)), *x.shape))
+        self.shift = (x[self.rng.integers(len(x), size=self.x.shape[:2])] - x) * self.smooth
+
+    def check(self, point: np.ndarray) -> None:
+        """Refuse wrong derivatives, a kink or a jump among the data, and angles without a period."""
+        self._require_period(point)
+        self._require_derivatives(point)
+        if self.term.objective.second_order and np.isfinite(self._kinks(point, self.x, self.shift)).any():
+            self._refuse_kink()
+
+    def check_far(self, point: np.ndarray) -> None:
+        """Refuse a kink away from the data that the parameters move, since nothing draws it to its place."""
+        if self.term.objective.second_order:
+            # From a row's mirror image to another row.
+            start, shift = np.where(self.smooth, -self.x, self.x), 2 * self.x * self.smooth + self.shift
+            here = self._kinks(point, start, shift)
+            if np.isfinite(here).any():
+                there = self._kinks(self.term.program.near(point, 2), start, shift)
+                if (np.abs(here - there) > 1e-9).any():
+                    self._refuse_kink()
+
+    def check_reach(self, point: np.ndarray) -> None:
+        """Refuse a density that ends just past the data, inside its declared support."""
+        term, x = self.term, self.x[0][self.counts]
+        if callable(getattr(getattr(term.objective, "smooth", term.objective), "weight", None)):
+            return  # The user's own weight may vanish on an edge that the support does not show.
+        ends = np.stack([x.min(0), x.max(0)]) + np.outer([-0.25, 0.25], term.scales.spread)
+        chosen = self.rng.choice(np.flatnonzero(self.smooth), self.x.shape[:2])[..., None]
+        moved = np.where(chosen == np.arange(x.shape[1]), ends[self.rng.integers(2, size=self.x.shape[:2])], self.x)
+        value, slope, _ = self._along(point, moved, self.shift, np.zeros(self.x.shape[:2]))
+        ended = ~(value > -np.inf) if self.has_values else np.isnan(slope)
+        if (ended := ended & self._inside(moved)).any():
+            raise ScoreMatchingError(
+                f"{term.block.label} has no density at {moved[ended][0][:8]}, close to the data and inside its "
+                f"declared support, {term.block.support}. Declare the true one with support=."
+            )
+
+    def _refuse_kink(self) -> NoReturn:
+        raise ScoreMatchingError(
+            f"{self.term.block.label} has a kink or a jump in its log density, as from abs, relu, clamp or "
+            "where. Second derivatives miss it, so the fit would be wrong. Make it smooth, as with "
+            "sqrt(y * y + eps) or softplus, declare a truncation with support=, or use sm.Denoising."
+        )
+
+    def _require_period(self, point: np.ndarray) -> None:
+        period = self.term.block.support.period(self.x.shape[-1])
+        if period.any():
+            turned, t = self.x + period * self.rng.integers(-1, 2, self.x.shape), np.zeros(self.x.shape[:2])
+            ours, theirs = (self._along(point, x, self.shift, t)[1][:, self.counts] for x in (self.x, turned))
+            if (np.abs(ours - theirs) > 1e-5 * np.abs(ours).mean()).any():
+                raise ScoreMatchingError(
+                    f"{self.term.block.label} is circular, but its density changes when 2 pi is added to an "
+                    "angle. Write it with the sines and cosines of angles in radians."
+                )
+
+    @np.errstate(all="ignore")
+    def _require_derivatives(self, point: np.ndarray) -> None:
+        t, step = self.rng.uniform(0.1, 0.9, self.x.shape[:2]), 1e-4
+        a, b = (self._along(point, self.x, self.shift, each) for each in (t, t + step))
+        rounding = 1e-14 * np.max(np.abs(self.x[0][:, self.smooth]) / self.term.scales.spread[self.smooth])
+        sizes = np.abs(a[1:]) + np.abs(b[1:])
+        allowed = (0.01 * step + rounding) * (sizes + 0.01 * sizes.mean((0, 1))) + 1e-7 * np.abs(a[:2])
+        wrong = (self._residuals(a, b, step) > allowed)[: 1 + self.term.objective.second_order]
+        if wrong.any(0)[:, self.counts].mean() > 0.2:
+            raise ScoreMatchingError(
+                f"{self.term.block.label} has derivatives that differ from finite differences. An operation in "
+                "it is not smooth, or has wrong higher derivatives in the framework: detach or stop_gradient, "
+                "rounding, a once-differentiable function, some Bessel functions. Use elementary operations."
+            )
+
+    @np.errstate(all="ignore")
+    def _kinks(self, point: np.ndarray, start: np.ndarray, shift: np.ndarray) -> np.ndarray:
+        """Where each segment has a kink, or NaN. Halving leaves a jump as it is, and shrinks all else."""
+        low, length = np.random.default_rng(0).uniform(0.02, 0.73, start.shape[:2]), 0.25
+        a, b = (self._along(point, start, shift, t) for t in (low, low + length))
+        slopes = np.abs(a[1][np.isfinite(a[1]) & (a[1] != 0)])
+        least = _JUMP * (np.median(slopes) if len(slopes) else 1.0)
+
+        def excess(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+            return np.nan_to_num(self._residuals(a, b, length) / (least + 1e-6 * np.abs(a[:2]))).max(0)
+
+        while length > 1e-12:
+            suspect = (excess(a, b) > 1) & self.counts
+            if not suspect.any():
+                break
+            length /= 2
+            middle = self._along(point, start, shift, low + length)
+            left = excess(a, middle) >= excess(middle, b)
+            a, b, low = np.where(left, a, middle), np.where(left, middle, b), low + length * ~left
+        if suspect.any():
+            suspect &= self._regular(start + low[..., None] * shift)
+        return np.where(suspect, low, np.nan)
+
+    def _residuals(self, a: np.ndarray, b: np.ndarray, length: float) -> np.ndarray:
+        """The trapezoid rule's errors for the change in the log density and in its slope."""
+        errors = np.abs(b[:2] - a[:2] - length * (a[1:] + b[1:]) / 2)
+        return errors * np.array([self.has_values, True])[:, None, None]
+
+    def _inside(self, x: np.ndarray) -> np.ndarray:
+        return self.term.block.support.contains(self.term.backend, x) & self.counts
+
+    def _regular(self, x: np.ndarray) -> np.ndarray:
+        """Whether points of chords project into the support, and smoothly, unlike a sphere's centre."""
+        project, nudge = self.term.backend.on_numpy(self._project), 1e-8 * self.rng.normal(size=x.shape) * self.smooth
+        here, there = (np.stack([project(rows) for rows in each]) for each in (x, x + nudge))
+        return self._inside(here) & (np.abs(there - here).max(-1) <= 1000 * np.abs(nudge).max(-1))
+
+    def _project(self, x: Array) -> Array:
+        """Bring a point of a chord back on to a curved support."""
+        density = self.term.density(lambda x: x)
+        density, own = (density, x) if self.smooth.all() else density.restrict(x, self.smooth)
+        return density.embed(density.support.chart(density.backend, own, density.backend.xp.zeros_like(own)))
+
+    @cached_property
+    def _along(self) -> Function:
+        """The log density and its first two derivatives in t, at ``start + t shift``."""
+        term, backend, xp = self.term, self.term.backend, self.term.backend.xp
+
+        def derivatives(point: Array, *lines: Array) -> Array:
+            log_density = term.block.log_density(term.program.at(point))
+
+            def one(start: Array, shift: Array, t: Array) -> Array:
+                both = backend.value_and_grad(lambda s: log_density(self._project(start + s[:, None] * shift)))
+                (value, slope), pull = backend.vjp(both, t)
+                return xp.stack([value + 0 * t, slope, pull((xp.zeros_like(value), xp.ones_like(t)))])
+
+            return xp.permute_dims(backend.vmap(one)(*lines), (1, 0, 2))
+
+        return backend.on_numpy(backend.compile(derivatives))
+
+
+@np.errstate(all="ignore")
+def require_gradient(label: str, value_and_grad: Function, point: np.ndarray) -> None:
+    """A loss can be right while its gradient, a third derivative of the density, is not."""
+    direction = np.random.default_rng(0).normal(size=len(point))
+    value, gradient = value_and_grad(point)
+    for step in (1e-5, 1e-8, 1e-11):
+        ahead, behind = (value_and_grad(point + sign * step * direction)[0] for sign in (1, -1))
+        error = abs((ahead - behind) / (2 * step) - gradient @ direction)
+        if not error > 1e-3 * np.linalg.norm(gradient * direction) + 1e-15 * abs(value) / step:
+            return
+    raise ScoreMatchingError(
+        f"{label}: the loss has a gradient that differs from finite differences. An operation in the model is "
+        "not smooth or has wrong higher derivatives in the framework, as torch's InstanceNorm and detach do. "
+        "Use elementary operations."
+    )

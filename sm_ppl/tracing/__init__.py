@@ -1,0 +1,1 @@
+"""A host's model as a pure function of its parameters and data, and its structure."""

@@ -1,0 +1,306 @@
+"""A model bound to its arguments, as a function of one unconstrained vector."""
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sm_ppl.backends import Array, Backend
+from sm_ppl.data.arguments import Arguments, as_array
+from sm_ppl.errors import ScoreMatchingError, listed
+from sm_ppl.tracing.host import Choose, Host
+from sm_ppl.tracing.site import Site
+
+
+class Parameter(NamedTuple):
+    """A param or latent site, and its place in the unconstrained vector. `layer` flags a module's matrix."""
+
+    name: str
+    latent: bool
+    place: slice
+    free_shape: tuple[int, ...]
+    constrained: bool
+    layer: bool
+
+
+class Run(NamedTuple):
+    """One run of a program. `values` holds the params and latents, constrained."""
+
+    program: "Program"
+    values: Mapping[str, Array]
+    sites: dict[str, Site]
+    log_jacobian: Any = 0.0
+
+    def of_kind(self, *kinds: str) -> list[Site]:
+        return [site for site in self.sites.values() if site.kind in kinds]
+
+
+@dataclass(frozen=True)
+class Program:
+    """A model with its arguments.
+
+    Attributes
+    ----------
+    held : dict
+        Values of the param, latent and plate sites that are not estimated.
+    placeholders : dict
+        Stand-in data for sites that were given none and are to be drawn.
+    parameters : tuple of Parameter
+        The sites that are estimated.
+    start : ndarray
+        Their unconstrained starting values.
+    trees : dict
+        The host's notes on the model's networks.
+    """
+
+    host: Host
+    model: Any
+    arguments: Arguments
+    held: Mapping[str, Array] = field(default_factory=dict)
+    placeholders: Mapping[str, Array] = field(default_factory=dict)
+    parameters: tuple[Parameter, ...] = ()
+    start: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    trees: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def bind(
+        cls,
+        host: Host,
+        model: Any,
+        args: Any,
+        kwargs: Any = None,
+        *,
+        held: Any = None,
+        init: Any = None,
+        drawn: Collection[str] | None = None,
+        subsample: bool = False,
+    ) -> "Program":
+        """Find the model's parameters.
+
+        `held` may name sites that the model lacks, such as a guide's. With `drawn`, those sites and the
+        unnormalized ones need no data. With `subsample`, plates keep their batch size.
+        """
+        init = host.flatten(init or {})
+        held, arguments = host.flatten(held or {}), Arguments.read(host.backend, model, args, kwargs)
+        try:
+            return cls(host, model, arguments, held)._discover(init, drawn, subsample)
+        except ScoreMatchingError:
+            # A model may pick columns from a DataFrame by name.
+            if arguments.tables:
+                with suppress(ScoreMatchingError):
+                    arguments = Arguments.read(host.backend, model, args, kwargs, keep_tables=True)
+                    return cls(host, model, arguments, held)._discover(init, drawn, subsample)
+            raise
+
+    @property
+    def backend(self) -> Backend:
+        return self.host.backend
+
+    def with_arrays(self, arrays: Mapping[str, Array]) -> "Program":
+        """The same program on other arguments."""
+        converted = {name: self.backend.argument(array) for name, array in arrays.items()}
+        return replace(self, arguments=self.arguments.with_arrays(converted))
+
+    def run(self, values: Mapping[str, Array], data: Any = None, arrays: Any = None, seed: Any = 0) -> Run:
+        """Run at constrained `values`, with other `data` at observed sites or other argument `arrays`."""
+        known = {**self.held, **values, **(data or {})}
+        return Run(self, values, self._sites(lambda site: self._value(site, known), arrays, seed))
+
+    def at(self, point: Array) -> Run:
+        """Run at an unconstrained point. A site's support may depend on the sites before it."""
+        xp, values, terms = self.backend.xp, {}, []
+        parameters = {parameter.name: parameter for parameter in self.parameters}
+
+        def choose(site: Site) -> Array:
+            if site.name in parameters and site.name not in values:
+                parameter, transform = parameters[site.name], self._transform(site)
+                free = xp.reshape(point[parameter.place], parameter.free_shape)
+                values[site.name] = transform(free)
+                if parameter.latent and parameter.constrained:
+                    terms.append(xp.sum(transform.log_abs_det_jacobian(free, values[site.name])))
+            return self._value(site, values if site.name in values else self.held)
+
+        sites = self._sites(choose)
+        reached = {name for name, site in sites.items() if site.kind in ("param", "latent")} - self.held.keys()
+        if uneven := reached ^ parameters.keys():
+            raise ScoreMatchingError(
+                f"The model reached {listed(sorted(uneven))} on one run but not on another. Declare every param and "
+                "latent site on every run, outside any branch."
+            )
+        return Run(self, values, sites, sum(terms))
+
+    def probe(self, seed: int) -> Run:
+        """Run near the start, away from any zeros and symmetries that hide a dependence."""
+        return self.at(self.backend.array(self.near(self.start, seed)))
+
+    def near(self, point: np.ndarray, seed: int, spread: float = 0.1) -> np.ndarray:
+        return point + spread * np.random.default_rng(seed).uniform(-1, 1, point.shape)
+
+    def names(self, coordinates: np.ndarray | None = None) -> str:
+        """The estimated sites, or those that own the flagged coordinates."""
+        return listed([p.name for p in self.parameters if coordinates is None or coordinates[p.place].any()])
+
+    def flags(self, field: str) -> np.ndarray:
+        """A flag of the parameters, for each coordinate."""
+        sizes = [prod(p.free_shape) for p in self.parameters]
+        return np.repeat([getattr(p, field) for p in self.parameters], sizes).astype(bool)
+
+    @contextmanager
+    def explaining(self, what: str) -> Iterator[None]:
+        """Report a failure of the user's code as a refusal that gives the shapes involved."""
+        try:
+            yield
+        except ScoreMatchingError as error:
+            raise ScoreMatchingError(f"{what}: {error}") from error.__cause__
+        except (
+            RuntimeError,
+            TypeError,
+            ValueError,
+            IndexError,
+            KeyError,
+            AssertionError,
+            AttributeError,
+        ) as error:
+            raise ScoreMatchingError(
+                f"{what} failed on arguments of shape {self.arguments.describe()}. Check that the data is "
+                f"numeric and has the shape that the model expects. {type(error).__name__}: {error}"
+            ) from error
+
+    def _sites(self, choose: Choose, arrays: Any = None, seed: Any = 0) -> dict[str, Site]:
+        def observe(site: Site) -> Array:
+            if site.name in self.placeholders:
+                site.kind, site.value = "observed", self.placeholders[site.name]
+            return choose(site)
+
+        arguments = self.arguments.with_arrays(arrays or {})
+        return self.host.run(lambda: arguments.call(self.model), observe, self.trees, seed)
+
+    def _value(self, site: Site, known: Mapping[str, Array]) -> Array:
+        if site.name in known:
+            return known[site.name]
+        if site.kind == "missing":
+            return self.backend.array(np.full(site.shape, 0.5))
+        if site.kind != "observed":
+            return None
+        value = as_array(self.backend, site.value, site.name)
+        value = as_array(self.backend, np.asarray(site.value), site.name) if value is None else value
+        if value is None:
+            raise ScoreMatchingError(f"the data of site '{site.name}' is not numeric. Convert or drop its text.")
+        # Integers stay so where the model may index with them.
+        discrete = not site.unnormalized and site.distribution.support.is_discrete
+        return self.backend.array(value) if discrete else self.backend.floating(self.backend.array(value))
+
+    def _transform(self, site: Site) -> Any:
+        try:
+            return self.host.transform(site)
+        except NotImplementedError:
+            raise ScoreMatchingError(
+                f"site '{site.name}' has the support {site.constraint}, which has no unconstrained coordinates. "
+                "Sum a discrete latent out, or write a direction as a real vector divided by its norm."
+            ) from None
+
+    def _discover(self, init: Mapping[str, Array], drawn: Collection[str] | None, subsample: bool) -> "Program":
+        backend, values = self.backend, dict[str, Array]()
+        parameters: list[Parameter] = []
+        starts = [np.zeros(0)]
+        held, unobserved = dict(self.held), []
+        for name, array in self.arguments.arrays.items():
+            if array.ndim and not len(array):
+                raise ScoreMatchingError(f"The argument '{name}' has no rows. Pass the data to fit.")
+
+        def choose(site: Site) -> Array:
+            if site.kind == "plate" and subsample and site.value is None:
+                held[site.name] = backend.array(np.arange(site.batch_size))
+            if site.kind not in ("param", "latent") or site.name in values:
+                return self._value(site, {**held, **values})
+            if site.name in held:
+                held[site.name] = self._given(site, held[site.name])
+                return held[site.name]
+            if site.kind == "latent" and drawn is not None and (site.unnormalized or site.name in drawn):
+                unobserved.append(site.name)
+                return _typical(backend, site) if site.unnormalized or site.flat else None
+            if site.kind == "latent" and site.unnormalized:
+                raise ScoreMatchingError(f"site '{site.name}' is unnormalized but has no data. Pass it with obs=.")
+            transform = self._transform(site)
+            given = init.get(site.name, site.value)
+            free = _central(backend, site, transform) if given is None else transform.inv(self._given(site, given))
+            starts.append(backend.numpy(free).ravel())
+            if not np.isfinite(starts[-1]).all():
+                raise ScoreMatchingError(f"site '{site.name}' starts on or past the edge of its constraint. Set init=.")
+            end = sum(map(len, starts))
+            place = slice(end - len(starts[-1]), end)
+            parameters.append(
+                Parameter(
+                    site.name,
+                    site.kind == "latent",
+                    place,
+                    tuple(free.shape),
+                    not _is_real(site),
+                    site.in_module and free.ndim > 1,
+                )
+            )
+            values[site.name] = transform(backend.array(backend.numpy(free)))
+            return values[site.name]
+
+        with self.explaining("The model"):
+            sites = self._sites(choose)
+        require_known("init", init, list(values))
+        held = {name: value for name, value in held.items() if name in sites}
+        placeholders = {name: sites[name].value for name in unobserved}
+        return Program(
+            self.host,
+            self.model,
+            self.arguments,
+            held,
+            placeholders,
+            tuple(parameters),
+            np.concatenate(starts),
+            self.trees,
+        )
+
+    def _given(self, site: Site, value: Any) -> Array:
+        """A user's value for a site, checked against its shape and constraint."""
+        array = self.backend.numpy(value)
+        shape = site.shape if site.kind == "latent" else np.shape(array if site.value is None else site.value)
+        if array.ndim and array.shape != tuple(shape):
+            raise ScoreMatchingError(f"site '{site.name}' has shape {tuple(shape)}, but was given {array.shape}.")
+        given = self.backend.array(np.broadcast_to(array, shape).astype(float))
+        if not (np.isfinite(array).all() and self.backend.numpy(site.constraint.check(given)).all()):
+            raise ScoreMatchingError(
+                f"site '{site.name}' was given a value that is not finite or not in {site.constraint}."
+            )
+        return given
+
+
+def require_known(option: str, names: Any, known: list[str]) -> None:
+    unknown = [name for name in names if name not in known]
+    if unknown:
+        raise ScoreMatchingError(f"{option}= names {listed(unknown)}, but the choices are {listed(known)}.")
+
+
+def _is_real(site: Site) -> bool:
+    constraint = site.constraint
+    while hasattr(constraint, "base_constraint"):
+        constraint = constraint.base_constraint
+    return type(constraint).__name__ == "_Real"
+
+
+def _typical(backend: Backend, site: Site) -> Array:
+    point = site.support(backend, site.event_shape).typical(backend, prod(site.event_shape))
+    return backend.array(np.broadcast_to(point.reshape(site.event_shape), site.shape))
+
+
+def _central(backend: Backend, site: Site, transform: Any) -> Array:
+    """The prior's mean where that is a usable start, or else the origin, in unconstrained coordinates."""
+    origin = np.zeros(tuple(transform.inverse_shape(site.shape)))
+    try:
+        mean = backend.xp.broadcast_to(backend.floating(backend.array(site.base.mean)), site.shape)
+    except (NotImplementedError, AttributeError):
+        return origin
+    free = backend.numpy(transform.inv(mean))
+    # A vague log-normal has a mean that is astronomically far from any of its mass.
+    usable = np.isfinite(free) & (np.abs(backend.numpy(mean)).max() < 1e12)
+    return np.where(usable, free, origin)

@@ -1,0 +1,92 @@
+"""Refusing data that cannot be scored, with the site and the row."""
+
+from collections.abc import Sequence
+from math import prod
+
+import numpy as np
+
+from sm_ppl.errors import ScoreMatchingError
+from sm_ppl.tracing.blocks import Block
+from sm_ppl.tracing.program import Program, Run
+from sm_ppl.tracing.site import Site
+
+
+def where(bad: np.ndarray) -> str:
+    """The first flagged row, and how many others there are."""
+    index = np.argwhere(np.atleast_1d(bad))
+    first = index[0, 0] if index.shape[1] == 1 else tuple(index[0].tolist())
+    return f"row {first}" + (f" and {len(index) - 1} more" if len(index) > 1 else "")
+
+
+def require_finite(label: str, bad: np.ndarray) -> None:
+    if bad.any():
+        raise ScoreMatchingError(
+            f"{label} has a missing or infinite value in {where(bad)}. Drop such rows, or mask them."
+        )
+
+
+def require_finite_sites(run: Run, arguments: list[str]) -> None:
+    """Check all observed data. Where a factor has a mask, `require_valid_rows` judges instead."""
+    backend = run.program.backend
+    if any(site.mask is not None for site in run.of_kind("factor")):
+        return
+    for site in run.of_kind("observed"):
+        bad = ~np.isfinite(backend.numpy(site.value)) & (site.mask is None or backend.numpy(site.mask))
+        require_finite(f"Site '{site.name}'", bad.any(tuple(range(bad.ndim - len(site.event_shape), bad.ndim))))
+    for name in arguments:
+        require_finite(f"The argument '{name}'", _bad_rows(backend.numpy(run.program.arguments.arrays[name])))
+
+
+def require_possible(run: Run, site: Site) -> None:
+    """Check an ordinary likelihood's data, which the host's own validation is switched off for."""
+    backend, x = run.program.backend, run.program.backend.numpy(site.value).astype(float)
+    try:
+        support = site.support(backend, site.event_shape)
+    except ScoreMatchingError:  # An ordinary site may have a support that could not be scored.
+        return
+    inside = support.contains(backend, x.reshape(-1, prod(site.event_shape)))
+    outside = ~inside.reshape(x.shape[: x.ndim - len(site.event_shape)] + (1,) * len(site.event_shape))
+    outside = outside & (site.mask is None or backend.numpy(site.mask))
+    # A density that is zero there speaks for itself, and its bounds may move with the parameters.
+    if outside.any() and np.isfinite(backend.numpy(site.log_prob(backend))).all():
+        raise ScoreMatchingError(
+            f"Site '{site.name}' has data outside its support, {support}, in {where(outside)}. Correct "
+            "the data or the distribution."
+        )
+
+
+def require_valid_rows(run: Run, block: Block) -> None:
+    x, count = map(run.program.backend.numpy, block.rows(run))
+    shape = block.row_shape(run)
+    if not count.any():
+        raise ScoreMatchingError(f"{block.label} has no rows that are not masked.")
+    require_finite(block.label, ~np.isfinite(x).all(-1).reshape(shape))
+    outside = ~block.support.contains(run.program.backend, x) & (count > 0)
+    if outside.any():
+        raise ScoreMatchingError(
+            f"{block.label} has data outside its support, {block.support}, in {where(outside.reshape(shape))}: "
+            f"{x[outside][0][:8]}. Correct the data or the declared support."
+        )
+
+
+def require_finite_loss(run: Run, block: Block, bad: np.ndarray) -> None:
+    """Explain rows whose loss is not finite."""
+    if not bad.any():
+        return
+    require_valid_rows(run, block)
+    require_finite_arguments(run.program, f"{block.label} cannot be scored", [part.argument for part in block.parts])
+    raise ScoreMatchingError(
+        f"{block.label} has a log density whose derivatives are not finite in "
+        f"{where(bad.reshape(block.row_shape(run)))}. Look for a log, root or norm at zero or a where() with an "
+        "invalid branch, declare the support, or start elsewhere with init=."
+    )
+
+
+def require_finite_arguments(program: Program, symptom: str, checked: Sequence[str | None] = ()) -> None:
+    for name, array in program.arguments.arrays.items():
+        if name not in checked:
+            require_finite(f"{symptom}: the argument '{name}'", _bad_rows(program.backend.numpy(array)))
+
+
+def _bad_rows(array: np.ndarray) -> np.ndarray:
+    return ~np.isfinite(array).all(tuple(range(1, array.ndim)))
