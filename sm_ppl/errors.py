@@ -15,6 +15,13 @@ class ScoreMatchingError(ValueError):
     """A call was refused. The message names the site, the cause and the remedy."""
 
 
+class ModelError(ScoreMatchingError):
+    """The user's own code failed: a model, one of its log densities, a guide or a network.
+
+    The exception that it raised is ``__cause__``.
+    """
+
+
 class Uncalibrated(ScoreMatchingError):
     """The loss cannot say how far off its minimum is, though a posterior may still be had another way.
 

@@ -36,6 +36,8 @@ class Fit:
         Why the fitted density cannot be normalized, if it cannot.
     history : pandas.DataFrame or None
         For a network, the ``train`` and ``held_out`` loss for each row and coordinate, by step.
+    plan : str
+        In plain words, the routes that were taken or left, and why.
     """
 
     params: dict[str, Array]
@@ -45,6 +47,7 @@ class Fit:
     description: str
     flaw: str | None
     history: pd.DataFrame | None
+    plan: str = ""
     _origin: Origin | Network = field(kw_only=True)
     _entries: list[str] = field(kw_only=True)
 
@@ -117,7 +120,7 @@ class Fit:
     def __repr__(self) -> str:
         table = self.summary().to_string(float_format="{:.5g}".format, max_rows=200)
         title = f"{self.description}; standard errors: {self.calibration}" if self.history is None else ""
-        return "\n".join(filter(None, [title, table, self.flaw]))
+        return "\n".join(filter(None, [title, table, self.flaw, self.plan]))
 
 
 def history_table(history: np.ndarray) -> pd.DataFrame:

@@ -27,12 +27,15 @@ class Origin:
         The keywords that `fit` was called with, or for a loaded fit those that were saved.
     has_data : bool
         Whether the model's arguments are real data.
+    covariance : ndarray or None
+        That of the unconstrained estimate, where it is known.
     """
 
     run: Run
     structure: Structure
     options: Options = field(default_factory=Options)
     has_data: bool = True
+    covariance: np.ndarray | None = None
 
     @property
     def program(self) -> Program:

@@ -10,7 +10,7 @@ import numpy as np
 
 from sm_ppl.backends import Array, Backend
 from sm_ppl.data.arguments import Arguments, as_array
-from sm_ppl.errors import ScoreMatchingError, listed
+from sm_ppl.errors import ModelError, ScoreMatchingError, listed
 from sm_ppl.tracing.host import Choose, Host
 from sm_ppl.tracing.site import Site
 
@@ -154,7 +154,8 @@ class Program:
         try:
             yield
         except ScoreMatchingError as error:
-            raise ScoreMatchingError(f"{what}: {error}") from error.__cause__
+            kind = ModelError if isinstance(error, ModelError) else ScoreMatchingError
+            raise kind(f"{what}: {error}") from error.__cause__
         except (
             RuntimeError,
             TypeError,
@@ -164,7 +165,7 @@ class Program:
             AssertionError,
             AttributeError,
         ) as error:
-            raise ScoreMatchingError(
+            raise ModelError(
                 f"{what} failed on arguments of shape {self.arguments.describe()}. Check that the data is "
                 f"numeric and has the shape that the model expects. {type(error).__name__}: {error}"
             ) from error
