@@ -16,6 +16,10 @@ Array: TypeAlias = Any
 Function: TypeAlias = Callable[..., Any]
 
 
+class Unsupported(Exception):
+    """A fast route cannot be proved right for a function. The message is the reason, to follow "because"."""
+
+
 class Nuts(NamedTuple):
     warmup: int
     draws: int

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Literal, jaxprs_in_params
 
-from sm_ppl.backends import Array, Function
+from sm_ppl.backends import Array, Function, Unsupported
 
 _ELEMENTWISE = {
     *("exp", "expm1", "log", "log1p", "logistic", "tanh", "sin", "cos", "erf", "erfc", "sqrt", "rsqrt", "square"),
@@ -29,7 +29,7 @@ class Jet(NamedTuple):
 
 
 def laplacian(function: Function, x: Array, roots: Array) -> tuple[Array, Array]:
-    """As `Backend.laplacian`. Raises NotImplementedError at an operation that moves the rows."""
+    """As `Backend.laplacian`. Raises Unsupported at an operation that moves the rows."""
     closed = jax.make_jaxpr(function)(x)
     jaxpr = closed.jaxpr
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, x], strict=True))
@@ -41,10 +41,10 @@ def laplacian(function: Function, x: Array, roots: Array) -> tuple[Array, Array]
         values.update(zip(step.outvars, results, strict=True))
         if tracked and jnp.issubdtype(results[0].dtype, jnp.floating):
             if len(results) > 1 or results[0].shape[:1] != x.shape[:1]:
-                raise NotImplementedError(step.primitive.name)
+                raise Unsupported(step.primitive.name)
             jets[step.outvars[0]] = _carry(step, args, tracked, results[0])
     if jaxpr.outvars[0] not in jets:
-        raise NotImplementedError
+        raise Unsupported
     slopes, curve = jets[jaxpr.outvars[0]]
     return jnp.broadcast_to(slopes, x.shape), jnp.broadcast_to(curve, x.shape[:1])
 

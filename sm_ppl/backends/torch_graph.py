@@ -8,7 +8,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from sm_ppl.backends import Function
+from sm_ppl.backends import Function, Unsupported
 
 EAGER_CALLS = 40
 """Tracing costs tens of eager calls, so a function first has to show that it is called often."""
@@ -77,7 +77,10 @@ def trace(function: Function, args: Any) -> torch.fx.GraphModule:
         return tree_leaves(function(*tree_unflatten(values, layout)))
 
     # Copies, since a tracer would take two inputs that are one tensor for one input.
-    return _simplify(make_fx(flat)(*(leaf.clone() for leaf in leaves)))
+    try:
+        return _simplify(make_fx(flat)(*(leaf.clone() for leaf in leaves)))
+    except RuntimeError as error:
+        raise Unsupported(f"torch could not trace it ({error})") from error
 
 
 def close(a: torch.Tensor, b: torch.Tensor) -> bool:

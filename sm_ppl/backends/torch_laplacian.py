@@ -6,7 +6,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from sm_ppl.backends import Array, Function
+from sm_ppl.backends import Array, Function, Unsupported
 
 _ELEMENTWISE = {
     *("softplus", "silu", "gelu", "elu", "celu", "mish", "sigmoid", "log_sigmoid", "tanh", "softsign"),
@@ -43,13 +43,13 @@ class Jet(NamedTuple):
 
 
 def laplacian(function: Function, x: Array, roots: Array) -> tuple[Array, Array]:
-    """As `Backend.laplacian`. Raises NotImplementedError at an operation that has no rule."""
+    """As `Backend.laplacian`. Raises Unsupported at an operation that has no rule."""
     x = x.clone()
     mode = _Forward(Jet(x, torch.diag(roots)[:, None], torch.zeros_like(x[:1])))
     with mode:
         value = function(x)
     if id(value) not in mode.jets:
-        raise NotImplementedError
+        raise Unsupported
     jet = mode.jets[id(value)]
     return jet.slopes.expand(-1, len(x)).T, jet.curve.expand(len(x))
 
@@ -63,7 +63,7 @@ class _Forward(TorchFunctionMode):
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
         tracked = [leaf for leaf in tree_leaves((args, kwargs)) if id(leaf) in self.jets]
         if tracked and (kwargs.get("inplace") or name == "__setitem__" or (name[-1] == "_" != name[-2])):
-            raise NotImplementedError(name)
+            raise Unsupported(name)
         result = function(*args, **kwargs)
         if not tracked or not any(map(torch.is_tensor, tree_leaves(result))) or id(result) in self.jets:
             return result
@@ -77,7 +77,7 @@ class _Forward(TorchFunctionMode):
         elif first and alone and name in _LINEAR and "bias" not in kwargs:
             found = _linear(function, name, args[1:], kwargs, first, result)
         else:
-            raise NotImplementedError(name)
+            raise Unsupported(name)
         self.jets[id(result)] = Jet(result, *found)
         return result
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy.spatial.distance import pdist, squareform
 
-from sm_ppl.backends import Array
+from sm_ppl.backends import Array, Unsupported
 from sm_ppl.backends.training import Weights
 from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.estimation.minibatches import Problem
@@ -83,7 +83,7 @@ def network_problem(network: Network, x: np.ndarray, objective: Objective) -> Pr
     problem = Problem(network.weights, {"x": x}, losses, lambda rows: objective.noise_shape(rows, block.width))
     if isinstance(objective, Exact) and network.has_density:
         few = network.weights, {"x": backend.array(x[:4], network.like)}, backend.array(np.zeros(0))
-        with suppress(NotImplementedError):
+        with suppress(Unsupported):
             general, forward = (
                 backend.numpy(backend.compile(partial(losses, forward=each))(*few)) for each in (False, True)
             )
