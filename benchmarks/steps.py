@@ -19,7 +19,7 @@ import sm_ppl.numpyro
 import sm_ppl.pyro
 from sm_ppl.planning.networks import network_problem
 from sm_ppl.samplers.chains import Chains
-from sm_ppl.samplers.space import Space
+from sm_ppl.samplers.space import Space, Target
 from sm_ppl.supports import Real
 
 BATCH, SIGMA = 256, 0.5
@@ -155,16 +155,15 @@ def mala_rows():
         for framework, sm in DOORS.items():
             backend = sm.Unnormalized.backend
             with backend.float64():
-                chains = Chains(Space(backend, Real(), 10), lambda x, *_: log_density(x), np.random.default_rng(0))
+                target = Target(Space(backend, Real(), 10), lambda x, *_: log_density(x))
+                chains = Chains(target, np.random.default_rng(0))
                 chains.place(start[:, None])
-                chains.warm_up(500, lambda _: None)
+                chains.warm_up(500)
 
                 def run(chains=chains, steps=steps):
-                    kept = []
-                    chains.draw(steps, 1, lambda record: kept.append(record["position"]))
-                    return kept
+                    return chains.run(steps)["position"]
 
-                check(np.concatenate(run()))
+                check(run())
                 found[framework] = 1e6 * seconds(run, 3) / steps
         with jax.enable_x64():
             kernel = blackjax.mala(log_density, 0.5)

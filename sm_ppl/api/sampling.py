@@ -1,6 +1,7 @@
 """Drawing data from fitted models."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -10,14 +11,18 @@ from sm_ppl.planning.options import generator
 from sm_ppl.results.arviz import dataset, groups_of, to_arviz, with_group
 from sm_ppl.results.diagnostics import diagnose
 from sm_ppl.results.labels import Labels, find_labels
-from sm_ppl.samplers.annealed import Walker, anneal, wander
+from sm_ppl.samplers.annealed import annealed_langevin, plain_langevin
+from sm_ppl.samplers.chains import Draws
 from sm_ppl.samplers.densities import sample_density
 from sm_ppl.samplers.predictive import predict
-from sm_ppl.samplers.run import Draws, Sampling
+from sm_ppl.samplers.run import Sampling
 from sm_ppl.tracing.network import Network
 from sm_ppl.tracing.score_model import ScoreModel
 from sm_ppl.tracing.structure import Names
 from sm_ppl.tracing.tails import require_normalizable
+
+EDGE_TARGET_ACCEPT = 0.95
+"""For NUTS on a support with an edge: in the coordinates that remove it, light tails become very steep."""
 
 
 class Drawing(Verb):
@@ -48,7 +53,7 @@ class Drawing(Verb):
         Returns
         -------
         arviz.InferenceData or xarray.DataTree
-            With the draws in ``posterior``, and ``sample_stats``.
+            With ``sample_stats``, and the draws in ``posterior``, whose attribute ``plan`` gives the routes taken.
 
         Warns
         -----
@@ -56,31 +61,34 @@ class Drawing(Verb):
             Of a bad R-hat, a low effective sample size, or divergences.
         """
         self._require_score_model(score_model)
-        host, rng, target = self._engine(engine), generator(seed), score_model.conditional
-        rows, network = prod(target.batch_shape), score_model if isinstance(score_model, Network) else None
-        methods, automatic = _methods(score_model, method), method is None
-        method = method or ("mala" if rows > 1 and methods[0] == "nuts" else methods[0])
+        host, density = self._engine(engine), score_model.conditional
+        network = score_model if isinstance(score_model, Network) else None
+        methods, auto = _methods(score_model, method), method is None
+        method = method or ("mala" if prod(density.batch_shape) > 1 and methods[0] == "nuts" else methods[0])
         require_choice("method", method, methods)
-        # In the coordinates that remove an edge, light tails become very steep.
-        steep = getattr(target.block.support, "has_edge", False)
-        plan = Sampling(method, num_samples, num_warmup, num_chains, progress, 0.95 if steep else 0.8)
+        settings = Sampling(method, num_samples, num_warmup, num_chains, progress)
+        if getattr(density.block.support, "has_edge", False):
+            settings = replace(settings, target_accept=EDGE_TARGET_ACCEPT)
+
+        def draw() -> tuple[Draws, str]:
+            if network and (settings.method == "annealed" or not network.has_density):
+                sampler = annealed_langevin if settings.method == "annealed" else plain_langevin
+                return sampler(network, host.backend, settings, generator(seed)), settings.method
+            with host.backend.placed(network.like if network else density.like), host.isolated():
+                require_normalizable(density)
+                return sample_density(host, density, settings, generator(seed), auto, network)
 
         def posterior_of(draws: Draws) -> Any:
-            values = target.block.export(draws.positions, (*draws.positions.shape[:2], *target.batch_shape))
+            values = density.block.export(draws.positions, (*draws.positions.shape[:2], *density.batch_shape))
             with host.isolated():
-                labels = Labels() if network else find_labels(target.whole)
+                labels = Labels() if network else find_labels(density.whole)
             labels.dims = {
                 name: dims[len(dims) - values[name].ndim + 2 :] for name, dims in labels.dims.items() if name in values
             }
-            return dataset(values, labels, method=method, engine=draws.route)
+            return dataset(values, labels, method=method, engine=draws.route, plan=str(host.backend.plan))
 
         with recovering(lambda draws: draws and to_arviz({"posterior": posterior_of(draws)})):
-            if network and (method == "annealed" or not network.has_density):
-                draws = (anneal if method == "annealed" else wander)(Walker(network, host.backend, rng), plan)
-            else:
-                with host.backend.placed(network.like if network else target.like), host.isolated():
-                    require_normalizable(target)
-                    draws, method = sample_density(host, target, plan, rng, automatic, network)
+            draws, method = host.backend.plan.run(draw)
             posterior = posterior_of(draws)
         if method != "annealed":  # Its draws are independent.
             posterior.attrs.update(diagnose(posterior, draws.stats["diverging"]))
@@ -120,7 +128,7 @@ class Drawing(Verb):
         Returns
         -------
         arviz.InferenceData or xarray.DataTree
-            A copy of `idata` with ``posterior_predictive``.
+            A copy of `idata` with ``posterior_predictive``, whose attribute ``plan`` gives the routes taken.
 
         Raises
         ------
@@ -128,12 +136,17 @@ class Drawing(Verb):
             If the inner chains do not mix.
         """
         host, groups = self._engine(engine), groups_of(idata)
-        with host.backend.placed(args), host.isolated():
+
+        def draw() -> Any:
             selection = sites, data, support
             program, structure, draws = bind_posterior(host, model, groups, args, model_kwargs, params, selection)
             found = predict(program, structure, draws, generator(seed), progress)
             labels = find_labels(program.run({name: program.held[name] for name in draws}))
-        return to_arviz(with_group(groups, "posterior_predictive", found, labels))
+            return with_group(groups, "posterior_predictive", found, labels, plan=str(host.backend.plan))
+
+        with host.backend.placed(args), host.isolated():
+            extended = host.backend.plan.run(draw)
+        return to_arviz(extended)
 
 
 def _methods(model: ScoreModel, asked: str | None) -> tuple[str, ...]:

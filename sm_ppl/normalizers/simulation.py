@@ -9,7 +9,7 @@ from scipy.special import logsumexp, softmax
 from sm_ppl.backends import Array
 from sm_ppl.normalizers.quadrature import Rule, Values, find_rule, grid_rule
 from sm_ppl.samplers.reference import Reference
-from sm_ppl.samplers.tempering import Explorer
+from sm_ppl.samplers.tempering import TemperedChains
 from sm_ppl.supports.grids import Grid
 from sm_ppl.tracing.conditional import Conditional
 from sm_ppl.tracing.tails import require_normalizable
@@ -43,16 +43,16 @@ def log_normalizer(density: Conditional, rng: np.random.Generator, wanted: float
     if rule and (finer := grid_rule(density, (rule.level or 0) + 1, {})):
         value = finer.over([{}])[0]
         return LogNormalizer(value, np.abs(value - rule.over([{}])[0]) + 1e-12, "grid")
-    explorer = Explorer(density, density.backend, rng)
-    population = explorer.temper(GROUPS, max(1000 // explorer.rows, 100))
+    tempered = TemperedChains(density, density.backend, rng)
+    population = tempered.smc(GROUPS, max(1000 // tempered.rows, 100))
     found = _average(population.log_normalizers, "tempered")
-    if explorer.space.levels:
+    if tempered.space.discrete:
         return found
     # One step from a reference that matches the draws is far more precise, where its weights are tame.
-    reference = Reference.matching(explorer.space, population.positions.reshape(-1, *population.positions.shape[2:]))
-    size, batches = max(1000, 20_000 // explorer.rows), list[np.ndarray]()
-    while len(batches) * size * explorer.rows < _MAX_PROPOSALS:
-        gaps = explorer.gaps(reference.draw(explorer.space, size, rng), reference)
+    reference = Reference.matching(tempered.space, population.positions.reshape(-1, *population.positions.shape[2:]))
+    size, batches = max(1000, 20_000 // tempered.rows), list[np.ndarray]()
+    while len(batches) * size * tempered.rows < _MAX_PROPOSALS:
+        gaps = tempered.log_weights(reference.draw(tempered.space, size, rng), reference)
         if not batches and not all(is_tame(column, 0.01) for column in gaps.T[:8]):
             return found
         batches.append(logsumexp(gaps, 0) - np.log(size))
@@ -89,10 +89,8 @@ def drawn_rule(density: Conditional, values: Values, count: int, rng: np.random.
     """Z relative to its value at `values`, from draws of one shared density, in independent groups."""
     here, backend = density.at(values), density.backend
     require_normalizable(here)
-    explorer = Explorer(here, backend, rng)
-    points = explorer.space.rows(
-        explorer.draw(GROUPS, -(-count // GROUPS)).reshape(-1, 1, explorer.pilot["position"].shape[-1])
-    )
+    tempered = TemperedChains(here, backend, rng)
+    points = tempered.space.rows(np.concatenate(tempered.draw(GROUPS, -(-count // GROUPS))))
     levels = backend.on_numpy(backend.compile(here.log_density))(points)
     return Rule(density, Grid(points, -levels - np.log(len(points))))
 

@@ -1,1 +1,1 @@
-"""Markov kernels, and the adaptation that tunes them."""
+"""Markov kernels, the one driver that runs them, and the samplers that are built on it."""

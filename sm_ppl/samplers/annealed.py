@@ -1,119 +1,89 @@
-"""Langevin steps that need a score but no density."""
-
-from typing import Any
+"""Samplers for a network that gives a score but no density. They work in the network's own precision."""
 
 import numpy as np
 
-from sm_ppl.backends import Array, Function
+from sm_ppl.backends import Array, Backend
 from sm_ppl.errors import ScoreMatchingError, recovering, require_room
 from sm_ppl.progress import progress_bar
-from sm_ppl.samplers.langevin import Noise, State, Tuning, unadjusted
-from sm_ppl.samplers.run import Draws, Sampling
+from sm_ppl.samplers.chains import Chains, Draws
+from sm_ppl.samplers.kernels import UNADJUSTED
+from sm_ppl.samplers.run import Sampling
+from sm_ppl.samplers.space import Space, Target
+from sm_ppl.supports import Real
 from sm_ppl.tracing.network import Network
 
-_STEP = 0.5
-"""The step, as a share of the narrowest standard deviation that the target can have."""
-
+STEP_SIZE = 0.5  # As a share of the narrowest standard deviation that the target can have.
+CURVATURE_QUANTILE = 0.95  # Over the data: a network's few steepest spots should not set every step.
+MAX_DISTANCE = 1e6  # In the data's standard deviations. A chain beyond it has run off.
 _BLOCK = 10
 _CHUNK = 1_000_000
 
 
-class Walker:
-    """Unadjusted Langevin steps under a network's score, in the network's own precision."""
-
-    def __init__(self, network: Network, backend: Any, rng: np.random.Generator) -> None:
-        self.network, self.backend, self.rng = network, backend, rng
-        self.loop, self._score = backend.scan(self._step), backend.compile(self._score_at)
-
-    def score(self, x: np.ndarray, sigma: float) -> np.ndarray:
-        return self.backend.numpy(self._score(self._array(x), self._array([sigma])))
-
-    def walk(self, x: np.ndarray, sigma: float, root: np.ndarray, blocks: int, keep: Function) -> np.ndarray:
-        """Hand `keep` the position after each block of steps, and return the last."""
-        zeros = self._array(np.zeros(len(x)))
-        score = self._score(self._array(x), self._array([sigma]))
-        state = State(self._array(x), zeros, score, self._array(self.rng.standard_normal(x.shape)))
-        for _ in range(blocks):
-            noise = self._array(self.rng.standard_normal((_BLOCK, *x.shape), dtype=np.float32))
-            state, _ = self.loop(state, (noise,), (self._array([sigma]), self._array(root[None])))
-            keep(x := self.backend.numpy(state.position))
-        if not np.isfinite(x).all() or np.abs((x - self.network.shift) / self.network.scale).max() > 1e6:
-            raise ScoreMatchingError(
-                "Site 'x' gave draws that ran off or are not finite: the learned score does not point back to the "
-                "data. Train for longer, or with larger sigmas, or use sm.EnergyMLP or sm.ScoreMLP."
-            )
-        return x
-
-    def _array(self, value: Any) -> Array:
-        return self.backend.array(value, self.network.like)
-
-    def _score_at(self, x: Array, sigma: Array) -> Array:
-        return self.network.score_at(self.network.weights, x, self.backend.xp.broadcast_to(sigma, x.shape[:1]))
-
-    def _step(self, state: State, item: tuple[Array], fixed: tuple[Array, Array]) -> tuple[State, Array]:
-        (sigma, root), xp = fixed, self.backend.xp
-        tuning = Tuning(xp.full_like(sigma, _STEP), root)
-        new, _ = unadjusted(
-            xp, lambda x: (state.log_density, self._score_at(x, sigma)), state, Noise(*item, None), tuning
-        )
-        return new, sigma
-
-
-def anneal(walker: Walker, plan: Sampling) -> Draws:
-    """Bring independent particles down through the noise levels, then remove the last noise."""
-    network, rng, count = walker.network, walker.rng, plan.num_chains * plan.num_samples
-    sigmas, width = network.sigmas, network.block.width
+def annealed_langevin(network: Network, backend: Backend, settings: Sampling, rng: np.random.Generator) -> Draws:
+    """Bring independent particles down through the noise levels (Song and Ermon, 2019), and remove the last noise."""
+    sigmas, width, count = network.sigmas, network.block.width, settings.num_chains * settings.num_samples
     require_room(count * width, "Ask for fewer draws.")
-    blocks, size = -(-plan.num_warmup // (_BLOCK * len(sigmas))), -(-count // -(-count * width // _CHUNK))
+    chains, pieces = _chains(network, backend, rng), -(-count * width // _CHUNK)
+    blocks, size = -(-settings.num_warmup // (_BLOCK * len(sigmas))), -(-count // pieces)
     found: list[np.ndarray] = []
-
-    def so_far(_: None) -> Draws | None:
-        return Draws(np.concatenate(found)[None, :, None], {}, "interrupted") if found else None
-
     with (
-        recovering(so_far),
-        progress_bar(plan.progress, "annealed", -(-count // size) * len(sigmas) * blocks) as bar,
+        recovering(lambda _: Draws(np.concatenate(found)[None], {}, "interrupted") if found else None),
+        progress_bar(settings.progress, "annealed", -(-count // size) * len(sigmas)) as bar,
     ):
         for _ in range(0, count, size):
-            x = network.shift + np.hypot(network.scale, sigmas[0]) * rng.standard_normal((size, width))
+            x = network.shift + np.hypot(network.scale, sigmas[0]) * rng.standard_normal((size, 1, width))
             for sigma, lower in zip(sigmas, [*sigmas[1:], 0.0], strict=True):
-                x = walker.walk(x, sigma, np.full(width, sigma), blocks, lambda _: bar.update())
-                # A step of the reverse diffusion, which at the last level is Tweedie's denoising.
-                fall = sigma**2 - lower**2
-                x = x + fall * walker.score(x, sigma) + np.sqrt(fall) * lower / sigma * rng.standard_normal(x.shape)
+                chains.place(x, chains.array([sigma]))
+                chains.precondition(np.full((1, width), sigma), STEP_SIZE)
+                chains.run(1, blocks * _BLOCK, tick=bar.update)
+                _require_near(network, x := chains.position)
+                # A step of the reverse diffusion, which at the last noise level is Tweedie's formula.
+                fall, score = sigma**2 - lower**2, backend.numpy(chains.state.score)
+                x = x + fall * score + np.sqrt(fall) * lower / sigma * rng.standard_normal(x.shape)
             found.append(x)
-    return _draws(np.concatenate(found)[:count].reshape(plan.num_chains, -1, width), walker, blocks * len(sigmas))
+    positions = np.concatenate(found)[:count].reshape(settings.num_chains, -1, 1, width)
+    return Draws.of(positions, len(sigmas) * blocks * _BLOCK, chains.route)
 
 
-def wander(walker: Walker, plan: Sampling) -> Draws:
-    """Chains at the last noise level, with a step set by the steepest change of the score near the data."""
-    network, rng, points = walker.network, walker.rng, walker.network.conditional.points
-    require_room(plan.num_chains * plan.num_samples * points.shape[1], "Ask for fewer draws.")
-    sigma, scale = network.sigmas[-1] if len(network.sigmas) else 1.0, network.scale
-    x = points[rng.integers(len(points), size=max(256, plan.num_chains))]
-    direction, score = rng.standard_normal(x.shape), walker.score(x, sigma)
+def plain_langevin(network: Network, backend: Backend, settings: Sampling, rng: np.random.Generator) -> Draws:
+    """Unadjusted chains at the last noise level, with a step set by the curvature near the data."""
+    chains, points, scale = _chains(network, backend, rng), network.conditional.points, network.scale
+    require_room(settings.num_chains * settings.num_samples * points.shape[1], "Ask for fewer draws.")
+    sigma = chains.array(network.sigmas[-1:] if len(network.sigmas) else [1.0])
+
+    def score(x: np.ndarray) -> np.ndarray:
+        chains.place(x, sigma)
+        return backend.numpy(chains.state.score)
+
+    # The power method, on finite differences of the score in the data's standard units.
+    x = points[rng.integers(len(points), size=(max(256, settings.num_chains), 1))]
+    direction, here = rng.standard_normal(x.shape), score(x)
     for _ in range(8):
-        direction /= np.linalg.norm(direction, axis=1, keepdims=True) + 1e-30
-        direction = (walker.score(x + 0.01 * scale * direction, sigma) - score) * scale / 0.01
-    steepness = np.quantile(np.linalg.norm(direction, axis=1), 0.95)
-    root, blocks = scale / np.sqrt(steepness), int(np.clip(steepness, 1, 10))
-    found: list[np.ndarray] = []
-
-    def so_far(_: None) -> Draws | None:
-        kept = found[plan.num_warmup * blocks :][blocks - 1 :: blocks]
-        return _draws(np.stack(kept, 1), walker, blocks) if kept else None
-
-    def keep(x: np.ndarray) -> None:
-        found.append(x)
-        bar.update()
-
-    total = (plan.num_warmup + plan.num_samples) * blocks
-    with recovering(so_far), progress_bar(plan.progress, "langevin", total) as bar:
-        walker.walk(x[: plan.num_chains], sigma, root, total, keep)
-    return so_far(None)  # type: ignore[return-value]
+        direction /= np.linalg.norm(direction, axis=-1, keepdims=True) + 1e-30
+        direction = (score(x + 0.01 * scale * direction) - here) * scale / 0.01
+    curvature = np.quantile(np.linalg.norm(direction, axis=-1), CURVATURE_QUANTILE)
+    chains.place(x[: settings.num_chains], sigma)
+    chains.precondition(scale[None] / np.sqrt(curvature + 1e-30), STEP_SIZE)
+    thinning = _BLOCK * int(np.clip(curvature, 1, 10))
+    with progress_bar(settings.progress, "langevin", settings.num_warmup + settings.num_samples) as bar:
+        chains.run(settings.num_warmup, thinning, tick=bar.update)
+        draws = chains.sample(settings.num_samples, thinning, bar.update)
+    _require_near(network, draws.positions)
+    return draws
 
 
-def _draws(positions: np.ndarray, walker: Walker, blocks: int) -> Draws:
-    shape = positions.shape[:2]
-    stats = {"diverging": np.zeros(shape, bool), "n_steps": np.full(shape, blocks * _BLOCK)}
-    return Draws(positions[:, :, None].astype(float), stats, walker.backend.route_of(walker.loop))
+def _chains(network: Network, backend: Backend, rng: np.random.Generator) -> Chains:
+    def score(x: Array, _: Array, sigma: Array) -> Array:
+        return network.score_at(network.weights, x[:, 0], backend.xp.broadcast_to(sigma, x.shape[:1]))[:, None]
+
+    chains = Chains(Target(Space(backend, Real(), network.block.width), score=score, like=network.like), rng, _BLOCK)
+    chains.kernels = (UNADJUSTED,)
+    return chains
+
+
+def _require_near(network: Network, x: np.ndarray) -> None:
+    if not (np.abs(x - network.shift) <= MAX_DISTANCE * network.scale).all():
+        raise ScoreMatchingError(
+            "Site 'x' gave draws that ran off or are not finite: the learned score does not point back to the "
+            "data. Train for longer, or with larger sigmas, or use sm.EnergyMLP or sm.ScoreMLP."
+        )

@@ -1,196 +1,190 @@
-"""Running and tuning many chains at once."""
+"""The one driver of Markov chains: it draws the noise, steps, adapts, thins and records."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from sm_ppl.backends import Array, Function
-from sm_ppl.errors import ScoreMatchingError
+from sm_ppl.errors import ScoreMatchingError, recovering
 from sm_ppl.samplers.adaptation import adapt_root, identity
-from sm_ppl.samplers.gibbs import gibbs
-from sm_ppl.samplers.langevin import Noise, State, Tuning, mala, metropolis, unadjusted
-from sm_ppl.samplers.space import Space
+from sm_ppl.samplers.kernels import State, Tuning, kernels_for
+from sm_ppl.samplers.space import Target
 
 Record = dict[str, np.ndarray]
+Tick = Callable[[int], Any]
 
-_WINDOW_ENDS = (0.1, 0.15, 0.2, 0.3, 0.45, 0.7)
-_MAX_RECORD = 10_000_000
-_MAX_THINNING = 50
+MALA_ACCEPTANCE = 0.6  # Near the optimum of 0.574 (Roberts and Rosenthal, 1998).
+FAST_GAIN, SLOW_GAIN = 2.0, 0.5  # Of the step size's adaptation: to find its order of magnitude, then to settle.
+PILOT_SWEEPS = 300  # A warm-up that only has to find the scales.
+WINDOW_ENDS = (0.1, 0.15, 0.2, 0.3, 0.45, 0.7)  # The shares of warm-up at which the preconditioner changes.
+MAX_THINNING = 50  # Bounds the time that a slow chain takes. Its ESS then shows that it is slow.
+FIRST_SPACING = 4.0  # Of a count's Gibbs window, until its spread is known.
+_MAX_WINDOW = 10_000_000
 _LONG_BLOCK = 500
+_OVER_ROWS: dict[str, Function] = {"lp": np.sum, "energy": np.sum, "diverging": np.any}
+_OVER_ROWS |= {"step_size": np.mean, "acceptance_rate": np.mean}
 
 
-class Carry(NamedTuple):
-    state: State
-    levels: Array
-    log_step: Array
+class Draws(NamedTuple):
+    """Rows of data of shape (chains, draws, rows, width), and ArviZ's statistics of shape (chains, draws)."""
+
+    positions: np.ndarray
+    stats: Record
+    route: str
+
+    @classmethod
+    def of(cls, positions: np.ndarray, steps: int, route: str, **stats: np.ndarray) -> "Draws":
+        shape = positions.shape[:2]
+        return cls(positions, {"diverging": np.zeros(shape, bool), **stats, "n_steps": np.full(shape, steps)}, route)
 
 
 class Chains:
-    """Chains over positions of shape (chains, rows, width). Each row has its own target and tuning.
+    """Chains over positions of shape (chains, rows, width), which take `block` steps in each compiled call.
 
-    A step is a Langevin move of the free coordinates, the support's jump if it has one, and a Gibbs update
-    of one discrete coordinate.
-
-    Parameters
+    Attributes
     ----------
-    log_density : callable
-        ``log_density(free, levels, context)``, of shape (chains, rows).
-    block : int
-        Steps for each compiled call.
+    kernels : tuple of Kernel
+        A step applies each in turn.
+    sweep : int
+        The steps that it takes to update every coordinate.
+    moved : ndarray
+        Whether each chain of each row has accepted a step in its free coordinates, if any, since it was placed.
     """
 
-    def __init__(self, space: Space, log_density: Function, rng: np.random.Generator, block: int = 25) -> None:
-        self.space, self.backend, self.log_density, self.rng, self.block = (
-            space,
-            space.backend,
-            log_density,
-            rng,
-            block,
-        )
-        self.sweep, self.kernel, self.acceptance = max(space.levels, 1), mala, 0.6
-        self._first = self.backend.compile(self._evaluate)
-        self._loops = {kernel: self.backend.scan(self._step(kernel)) for kernel in (mala, unadjusted)}
-        self._steps = 0
-        self._tuned = False
+    def __init__(self, target: Target, rng: np.random.Generator, block: int = 25) -> None:
+        self.target, self.rng, self.block = target, rng, block
+        self.space, self.backend = target.space, target.space.backend
+        self.kernels, self.sweep = kernels_for(self.space), max(self.space.discrete, 1)
+        self.target_accept, self._steps_taken = MALA_ACCEPTANCE, 0
+        self.root = np.zeros(0)
+        self._evaluate = self.backend.compile(lambda context, *parts: target._replace(context=context).evaluate(*parts))
+        self._loops: dict[Any, Function] = {}
 
     @property
     def route(self) -> str:
-        return self.backend.route_of(self._loops[self.kernel])
+        return self.backend.route_of(self._loops[self.kernels])
 
     @property
     def position(self) -> np.ndarray:
-        return np.concatenate([self.backend.numpy(part) for part in (self.state.position, self.levels)], -1)
+        return np.concatenate([self.backend.numpy(self.state.free), self.backend.numpy(self.state.discrete)], -1)
+
+    def array(self, value: Any) -> Array:
+        return self.backend.array(value, self.target.like)
 
     def place(self, position: np.ndarray, context: Any = ()) -> None:
-        """Put the chains at `position`, keeping any tuning."""
-        backend, self.context = self.backend, context
-        free, self.levels = map(backend.array, np.split(position, [self.space.free], -1))
-        log_density, score = self._first(free, self.levels, context)
-        self.state = State(free, log_density, score, backend.array(np.zeros(free.shape)))
-        if not all(np.isfinite(backend.numpy(part)).all() for part in self.state):
+        """Put the chains at `position` under a new context, keeping any tuning."""
+        self.context, (free, discrete) = context, map(self.array, self.space.split(position))
+        log_density, score = self._evaluate(context, free, discrete)
+        self.state = State(free, discrete, log_density, score, self.array(np.zeros(free.shape)))
+        self.moved = np.full(position.shape[:2], not self.space.free)
+        if not all(np.isfinite(self.backend.numpy(part)).all() for part in self.state):
             raise ScoreMatchingError(
                 "The log density or its gradient is not finite where the chains start. Pass an example or "
                 "data from where the density is positive and smooth."
             )
-        if not self._tuned:
+        if not len(self.root):
             self.precondition(identity(position.shape[1], self.space.free))
-            self.reach = np.full((position.shape[1], self.space.levels), 4.0)
+            self.spacing = np.full((position.shape[1], self.space.discrete), FIRST_SPACING)
 
-    def precondition(self, root: np.ndarray) -> None:
-        self.root, self._tuned = root, True
-        self.log_step = self.backend.array(np.full(len(root), -np.log(max(root.shape[-1], 1)) / 6))
+    def precondition(self, root: np.ndarray, step_size: float | None = None) -> None:
+        """The default step is MALA's on a standard normal, which shrinks as the sixth root of the width."""
+        self.root = root
+        self.log_step = self.array(np.full(len(root), np.log(step_size or max(root.shape[-1], 1) ** (-1 / 6))))
 
-    def adapt(self, record: Record, keep_step: bool = False) -> None:
-        """Tune to a window of steps. With `keep_step` the step size stays as it has been adapted."""
-        free, levels = np.split(record["position"], [self.space.free], -1)
-        self.reach = 1 + 2 * levels.std(0).mean(0)
-        if self.space.free:
-            log_step = self.log_step
-            self.precondition(adapt_root(self.root, free, record["score"]))
-            self.log_step = log_step if keep_step else self.log_step
+    def adapt(self, window: Record) -> None:
+        """Fit the preconditioner and the Gibbs windows to some steps that were taken with a gain."""
+        free, discrete = self.space.split(window["position"])
+        self.spacing = 1 + 2 * discrete.std(0).mean(0)
+        self.root = adapt_root(self.root, free, window["score"]) if self.space.free else self.root
 
-    def advance(self, rate: float = 0.0, block: int | None = None) -> Record:
-        """Take one block of steps, adapting the step sizes at `rate`."""
-        backend, space, rng, block = self.backend, self.space, self.rng, block or self.block
-        shape, steps = (block, *self.state.log_density.shape), self._steps + np.arange(block)
-        items = (
-            rng.standard_normal((*shape, space.free)),
-            rng.random((*shape, bool(space.free) + 2 * space.jumps + 3 * bool(space.levels))),
-            # Varied step sizes free a chain that is stuck where the tuned one is too long.
-            rng.uniform(0.5, 1.5, shape[:2]) if self.kernel is mala else np.ones(shape[:2]),
-            np.full(block, rate),
-            (rng.integers(max(space.free, 1), size=(block, 1)) == np.arange(space.free)).astype(float),
-            (steps[:, None] % self.sweep == np.arange(space.levels)).astype(float),
-        )
-        self._steps += block
-        fixed = backend.feed(self.root), backend.feed(self.reach), self.context
-        carry = Carry(self.state, self.levels, self.log_step)
-        carry, record = self._loops[self.kernel](carry, tuple(map(backend.feed, items)), fixed)
-        self.state, self.levels, self.log_step = carry
-        return {name: backend.numpy(values) for name, values in record.items()}
-
-    def warm_up(self, sweeps: int, tick: Callable[[int], Any]) -> Record:
-        """Tune, and return the steps taken since the last change of preconditioner."""
+    def warm_up(self, sweeps: int, tick: Tick = lambda _: None) -> Record:
+        """Tune in growing windows, as Stan does, and return the steps since the last change of preconditioner."""
         blocks = -(-sweeps * self.sweep // self.block)
-        ends = {round(blocks * end) for end in _WINDOW_ENDS} if blocks > 3 else set()
+        ends = {round(blocks * end) for end in WINDOW_ENDS} if blocks > 3 else set()
         window: list[Record] = []
         for done in range(1, blocks + 1):
-            window.append(
-                self.advance(2.0 if done <= 0.2 * blocks else 0.5 / (1 + len(window) ** 2 * (done > 0.7 * blocks)))
-            )
-            window = window[-max(1, _MAX_RECORD // window[0]["position"].size) :]
+            gain = FAST_GAIN if done <= WINDOW_ENDS[2] * blocks else SLOW_GAIN
+            decay = 1 + len(window) ** 2 if done > WINDOW_ENDS[-1] * blocks else 1
+            window.append(self.run(self.block, gain=gain / decay))
+            window = window[-max(1, _MAX_WINDOW // window[0]["position"].size) :]
             if done in ends:
                 self.adapt(concatenate(window))
+                self.precondition(self.root)
                 window = []
             tick(sweeps * done // blocks - sweeps * (done - 1) // blocks)
-        return concatenate(window or [self.advance()])
+        return concatenate(window or [self.run(self.block)])
 
-    def draw(self, count: int, thinning: int, tick: Callable[[Record], Any]) -> None:
-        """Hand `tick` every `thinning`-th step, until it has had `count`."""
-        # Longer blocks need their own compilation, which only a long run repays.
-        long = count * thinning >= 8 * _LONG_BLOCK and _LONG_BLOCK * self.position.size <= 100_000
-        block = _LONG_BLOCK if long else self.block
-        for step in range(0, count * thinning, block):
-            chosen = slice((-step - 1) % thinning, count * thinning - step, thinning)
-            record = self.advance(block=block)
-            tick({name: values[chosen].copy() for name, values in record.items() if name != "score"})
-
-    def choose_thinning(self, record: Record) -> int:
-        """The number of steps that makes successive draws about as independent as those of NUTS."""
-        values = np.concatenate([record["position"], record["lp"][..., None]], -1)[len(record["lp"]) // 4 :]
+    def choose_thinning(self, window: Record) -> int:
+        """The steps in which a random walk would cross the slowest coordinate's spread, much as NUTS does in one."""
+        values = np.concatenate([window["position"], window["lp"][..., None]], -1)[len(window["lp"]) // 4 :]
         with np.errstate(all="ignore"):
             steps = 2 * values.var(0).mean(0) / np.square(np.diff(values, axis=0)).mean((0, 1))
         steps = np.nan_to_num(steps, nan=1, posinf=1).max()
-        return int(np.clip(np.ceil(steps), self.sweep, _MAX_THINNING + 4 * self.sweep))
+        return int(np.clip(np.ceil(steps), self.sweep, MAX_THINNING + 4 * self.sweep))
 
-    def _evaluate(self, free: Array, levels: Array, context: Any) -> tuple[Array, Array]:
-        if not self.space.free:
-            return self.log_density(free, levels, context), free
-        return self.backend.value_and_grad(self.log_density)(free, levels, context)
+    def run(self, count: int, thinning: int = 1, gain: float = 0.0, tick: Tick = lambda _: None) -> Record:
+        """Record `count` steps, `thinning` apart. A `gain` adapts the step size, by Robbins and Monro's rule."""
+        return concatenate(list(self._blocks(count, thinning, gain, tick)))
 
-    def _step(self, kernel: Function) -> Function:
-        backend, xp, space = self.backend, self.backend.xp, self.space
+    def sample(self, count: int, thinning: int, tick: Tick = lambda _: None) -> Draws:
+        """As `run`, in the form that users get. Ctrl-C raises `Interrupted`, with the draws so far."""
+        kept: list[Record] = []
 
-        def step(carry: Carry, item: tuple[Array, ...], fixed: Any) -> Any:
-            (state, levels, log_step), (root, reach, context) = carry, fixed
-            normal, uniform, jitter, rate, chosen_free, chosen_level = item
-            record = {}
+        def so_far() -> Draws:
+            record = {name: values.swapaxes(0, 1) for name, values in concatenate(kept).items()}
+            stats = {name: total(record[name], -1) for name, total in _OVER_ROWS.items() if name in record}
+            return Draws.of(self.space.rows(np.asarray(record["position"], float)), thinning, self.route, **stats)
 
-            def evaluate(free: Array) -> tuple[Array, Array]:
-                return self._evaluate(free, levels, context)
+        with recovering(lambda _: so_far() if kept else None):
+            kept.extend(self._blocks(count, thinning, 0.0, tick))
+        return so_far()
 
-            if space.free:
-                tuning = Tuning(xp.exp(log_step) * jitter[:, None], root)
-                state, info = kernel(xp, evaluate, state, Noise(normal, uniform[..., 0]), tuning)
-                log_step = log_step + rate * (xp.mean(info.acceptance_rate, axis=0) - self.acceptance)
-                energy = xp.sum(normal * normal, axis=-1) / 2 - state.log_density
-                record = {**info._asdict(), "step_size": tuning.step_size, "energy": energy}
-            if space.jumps:
-                position = space.smooth.jump(backend, state.position, chosen_free, uniform[..., 1])
-                proposal = State(position, *evaluate(position), state.memory)
-                state = metropolis(xp, state, proposal, 0.0, uniform[..., 2])[0]
-            if space.levels:
-                levels, log_density = gibbs(
-                    backend,
-                    lambda new: self.log_density(state.position, new, context),
-                    levels,
-                    space.bounds,
-                    chosen_level,
-                    uniform[..., -3:],
-                    reach,
-                )
-                score = evaluate(state.position)[1] if space.free else state.score
-                state = state._replace(log_density=log_density, score=score)
-            position = xp.concat([state.position, levels], axis=-1) if space.levels else state.position
-            return Carry(state, levels, log_step), {
-                **record,
-                "position": position,
-                "score": state.score,
-                "lp": state.log_density,
-            }
+    def _blocks(self, count: int, thinning: int, gain: float, tick: Tick) -> Iterator[Record]:
+        total = count * thinning
+        # Longer blocks need their own compilation, which only a long run repays.
+        long = total >= 8 * _LONG_BLOCK and _LONG_BLOCK * self.position.size <= 100_000
+        block = _LONG_BLOCK if long else self.block
+        for first in range(0, total, block):
+            record, kept = self._advance(block, gain), slice((-first - 1) % thinning, total - first, thinning)
+            if size := len(range(block)[kept]):
+                names = [name for name in record if gain or name != "score"]
+                yield {name: self.backend.numpy(record[name])[kept].copy() for name in names}
+                tick(size)
 
-        return step
+    def _advance(self, block: int, gain: float) -> dict[str, Array]:
+        steps, shape = self._steps_taken + np.arange(block), (block, *self.state.log_density.shape)
+        noises = [kernel.noise(self.rng, self.space, steps, shape) for kernel in self.kernels]
+        if self.kernels not in self._loops:
+            self._loops[self.kernels] = self._compile([type(noise) for noise in noises])
+        feed = self.backend.feed if self.target.like is None else self.array
+        fixed = feed(self.root), feed(self.spacing), feed(np.array([gain])), self.context
+        carry, record = self._loops[self.kernels]((self.state, self.log_step), tuple(map(feed, chain(*noises))), fixed)
+        self.state, self.log_step = carry
+        self._steps_taken += block
+        if "accepted" in record:
+            self.moved |= self.backend.numpy(record.pop("accepted")).any(0)
+        return record
+
+    def _compile(self, noise_types: list[Any]) -> Function:
+        xp, kernels = self.backend.xp, self.kernels
+
+        def step(carry: tuple[State, Array], noise: tuple[Array, ...], fixed: Any) -> Any:
+            (state, log_step), (root, spacing, gain, context) = carry, fixed
+            target, tuning = self.target._replace(context=context), Tuning(xp.exp(log_step), root, spacing)
+            arrays, record = iter(noise), {}
+            for kernel, named in zip(kernels, noise_types, strict=True):
+                state, info = kernel.step(target, state, named(*islice(arrays, len(named._fields))), tuning)
+                if info and target.log_density:
+                    log_step = log_step + gain * (xp.mean(info.acceptance_rate, axis=0) - self.target_accept)
+                    record = info._asdict()
+            if target.log_density:
+                record |= {"lp": state.log_density, "score": state.score}
+            position = xp.concat([state.free, state.discrete], axis=-1) if self.space.discrete else state.free
+            return (state, log_step), {**record, "position": position}
+
+        return self.backend.scan(step)
 
 
 def concatenate(records: list[Record]) -> Record:

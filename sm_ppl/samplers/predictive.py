@@ -10,9 +10,9 @@ from scipy.special import softmax
 from sm_ppl.backends import Array, Function
 from sm_ppl.errors import ScoreMatchingError, require_room
 from sm_ppl.progress import progress_bar
-from sm_ppl.samplers.chains import Chains
-from sm_ppl.samplers.space import Space
-from sm_ppl.samplers.tempering import Explorer, resample
+from sm_ppl.samplers.chains import PILOT_SWEEPS, Chains
+from sm_ppl.samplers.space import Space, Target
+from sm_ppl.samplers.tempering import TemperedChains, effective_size, resample
 from sm_ppl.tracing.blocks import Block
 from sm_ppl.tracing.conditional import Conditional
 from sm_ppl.tracing.draws import map_draws, notable
@@ -22,11 +22,12 @@ from sm_ppl.tracing.tails import require_normalizable
 
 Values = dict[str, np.ndarray]
 
-_CHUNK = 200_000
-_PILOT_CHAINS = 16
-_PILOT_STEPS = 300
-_BLOCK = 10
+PILOT_DRAWS = 16  # The posterior draws on which the chains are tuned.
+MIN_MOVED, MAX_DRIFT, MAX_CORRELATION = 0.998, 0.01, 0.03  # Of mixed chains, beyond three Monte Carlo errors.
 MAX_STEPS = 3000
+MIN_POOL_ESS, MAX_SHARE_BELOW = 20, 0.02  # One tempered pool serves if nearly every draw's weights keep this ESS.
+_CHUNK = 200_000
+_BLOCK = 10
 
 
 def predict(program: Program, structure: Structure, draws: Values, rng: np.random.Generator, progress: Any) -> Values:
@@ -79,8 +80,8 @@ def _by_chains(program: Program, block: Block, known: Values, rng: np.random.Gen
     density = Conditional(program.run(few[0]), block)
     for values in few:
         require_normalizable(density.at(values))
-    explorer = Explorer(density, backend, rng)
-    starts = _by_weight(explorer, block, known, len(data)) if explorer.separated else None
+    tempered = TemperedChains(density, backend, rng)
+    starts = _reweighted_starts(tempered, known, len(data)) if tempered.separated else None
 
     def log_density(x: Array, values: Mapping[str, Array]) -> Array:
         return backend.vmap(lambda rows, one: block.log_density(program.run(one), masked=False)(rows))(x, values)
@@ -89,66 +90,58 @@ def _by_chains(program: Program, block: Block, known: Values, rng: np.random.Gen
         chains.place(start, {name: backend.array(values[index]) for name, values in known.items()})
 
     space = Space(backend, block.support, block.width)
-    chains, data = Chains(space, space.lift(log_density), rng, _BLOCK), space.position(data)
+    chains, data = Chains(Target(space, space.lift(log_density)), rng, _BLOCK), space.position(data)
     pieces = -(-count * data.size // _CHUNK)
-    size = max(-(-count // pieces), 4)
-    pilot = min(_PILOT_CHAINS, size)
-    found = []
+    size, found = max(-(-count // pieces), 4), []
     with progress_bar(progress, "predictive", count) as bar:
-        place(rng.integers(count, size=pilot), np.broadcast_to(data, (pilot, *data.shape)))
-        settled = chains.warm_up(_PILOT_STEPS, lambda _: None)["position"][-_BLOCK * 8 * chains.sweep :]
-        settled = settled.reshape(-1, *data.shape)
+        pilot = rng.integers(count, size=min(PILOT_DRAWS, size))
+        place(pilot, np.broadcast_to(data, (len(pilot), *data.shape)))
+        settled = np.concatenate(chains.warm_up(PILOT_SWEEPS)["position"][-_BLOCK * 8 * chains.sweep :])
         for first in range(0, count, size):
             index = np.arange(first, first + size) % count
             if starts:
                 # The pool has the right law already, and steps only tell its copies apart.
                 place(index, starts(index))
-                found.append([chains.advance() for _ in range(3 * chains.sweep)][-1]["position"][-1])
+                chains.run(1, 3 * _BLOCK * chains.sweep)
             else:
-                place(
-                    index,
-                    np.take_along_axis(settled, rng.integers(len(settled), size=(size, len(data), 1)), 0),
-                )
-                found.append(_until_mixed(chains, block))
+                place(index, np.take_along_axis(settled, rng.integers(len(settled), size=(size, len(data), 1)), 0))
+                _run_until_mixed(chains, block)
+            found.append(chains.position)
             bar.update(min(size, count - first))
     return block.split(space.rows(np.concatenate(found)[:count]), (count, *block.row_shape(run)))
 
 
-def _by_weight(explorer: Explorer, block: Block, known: Values, rows: int) -> Function:
-    """Starts for any draws, from one tempered pool that each draw reweights to its own density."""
-    density, backend, rng = explorer.density, explorer.backend, explorer.rng
-    pool = explorer.temper(4, max(2000 // explorer.rows, 128)).positions
-    pool = pool.reshape(-1, *pool.shape[2:])
-    points = backend.array(explorer.space.rows(pool))
+def _reweighted_starts(tempered: TemperedChains, known: Values, rows: int) -> Function:
+    """Starts for any draws, by importance resampling from one tempered pool."""
+    density, backend = tempered.density, tempered.backend
+    pool = np.concatenate(tempered.smc(4, max(2000 // tempered.rows, 128)).positions)
+    points = backend.array(tempered.space.rows(pool))
     base = backend.numpy(density.log_density(points))
 
     def starts(index: np.ndarray) -> np.ndarray:
         draws = {name: values[index] for name, values in known.items()}
         found = map_draws(backend, lambda values: {"": density.at(values).log_density(points)}, draws, pool.size)[""]
-        weights = softmax(found - base, 1)
-        if np.mean(1 / np.square(weights).sum(1) < 20) > 0.02:
+        if np.mean(effective_size(found - base, 1) < MIN_POOL_ESS) > MAX_SHARE_BELOW:
             raise ScoreMatchingError(
-                f"{block.label} has separated modes that move too far between posterior draws for one tempered run "
-                "to weigh them. Use sample on from_model at each draw that you need."
+                f"{density.block.label} has separated modes that move too far between posterior draws for one tempered "
+                "run to weigh them. Use sample on from_model at each draw that you need."
             )
-        chosen = resample(weights, rows // explorer.rows, rng)
-        return pool[chosen, np.arange(explorer.rows)].reshape(len(index), rows, -1)
+        chosen = resample(softmax(found - base, 1), rows // tempered.rows, tempered.rng)
+        return pool[chosen, np.arange(tempered.rows)].reshape(len(index), rows, -1)
 
     return starts
 
 
-def _until_mixed(chains: Chains, block: Block) -> np.ndarray:
+def _run_until_mixed(chains: Chains, block: Block) -> None:
     """Step until the chains have moved, have forgotten their starts, and have stopped drifting."""
-    start, level = chains.position, chains.backend.numpy(chains.state.log_density)
-    moved, noise = np.full(level.shape, not chains.space.free), 3 / np.sqrt(level.size)
+    start, lp = chains.position, chains.backend.numpy(chains.state.log_density)
+    error, steps = 3 / np.sqrt(lp.size), _BLOCK * -(-chains.sweep // 3)
     for _ in range(MAX_STEPS // _BLOCK):
-        for _ in range(-(-chains.sweep // 3)):
-            record = chains.advance()
-            moved |= record.get("accepted", moved[None]).any(0)
-        position, previous, level = record["position"][-1], level, record["lp"][-1]
-        drift = np.mean(np.sign(level - previous) * (np.abs(level - previous) > 1e-9))
-        if moved.mean() > 0.998 and abs(drift) < 0.01 + noise and _correlation(start, position) < 0.03 + noise:
-            return position
+        before, lp = lp, chains.run(1, steps)["lp"][0]
+        drift = abs(np.mean(np.sign(lp - before) * (np.abs(lp - before) > 1e-9)))
+        steady = chains.moved.mean() > MIN_MOVED and drift < MAX_DRIFT + error
+        if steady and _correlation(start, chains.position) < MAX_CORRELATION + error:
+            return
     raise ScoreMatchingError(
         f"{block.label}: the predictive chains did not mix in {MAX_STEPS} steps. The density has modes that come "
         "and go, or cannot be normalized for some posterior draws. Use priors that keep it normalizable."
