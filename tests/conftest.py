@@ -1,10 +1,30 @@
+"""Fixtures for the two hosts.
+
+A test takes `lib`, and runs on both, if it is about code that each host has its own version of: handlers, SVI and
+guides, a user's optimizer, seeds. A test of shared code takes `one`, and runs on Pyro, which compiles less, or
+on NumPyro if it is marked ``numpyro``; each file marks some. The cases of a parametrized test take turns between the
+hosts, starting there. ``--both-hosts`` runs it on each.
+"""
+
 import gc
 import os
+from importlib.metadata import version
 from importlib.util import find_spec
+from tempfile import TemporaryDirectory
 
 # Workers share the cores, and the arrays are small.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("MPLBACKEND", "Agg")
+
+# Workers and subprocesses inherit this folder, so a program is compiled once in a run. It goes at exit.
+if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+    COMPILED = TemporaryDirectory(prefix="sm_ppl-jax-", ignore_cleanup_errors=True)
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = COMPILED.name
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+
+# Compiling is most of JAX's time here, and these shorten it. XLA aborts on an unknown flag, so other releases get none.
+if find_spec("jaxlib") and version("jaxlib").startswith("0.10."):
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=1")
 
 import arviz  # noqa: F401  Its first import of a day writes a file, which workers would race for.
 import numpy as np
@@ -15,6 +35,7 @@ HOSTS = [
     pytest.param(name, marks=pytest.mark.skipif(not find_spec(name), reason=f"needs {name}"))
     for name in ("pyro", "numpyro")
 ]
+CASE = pytest.StashKey[int]()
 
 
 def pytest_addoption(parser):
@@ -24,6 +45,15 @@ def pytest_addoption(parser):
 def pytest_generate_tests(metafunc):
     if "one" in metafunc.fixturenames and metafunc.config.getoption("--both-hosts"):
         metafunc.parametrize("one", HOSTS, indirect=True)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem():
+    """Number a test's cases before any are deselected, so that a case has the same host when it runs alone."""
+    cases = yield
+    for number, case in enumerate(cases if isinstance(cases, list) else ()):
+        case.stash[CASE] = number
+    return cases
 
 
 @pytest.fixture(autouse=True)
@@ -42,9 +72,12 @@ def lib(request):
 
 @pytest.fixture
 def one(request):
-    """One host, for shared code whose other tests cover both. The choice varies between tests."""
+    """One host, by the rule above, or the only one that is installed."""
     names = [name for name in ("pyro", "numpyro") if find_spec(name)]
-    return Library(getattr(request, "param", names[sum(request.node.name.encode()) % len(names)]))
+    turn = bool(request.node.get_closest_marker("numpyro")) + request.node.stash[CASE]
+    name = getattr(request, "param", names[turn % len(names)])
+    request.node.add_report_section("setup", "host", name)
+    return Library(name)
 
 
 @pytest.fixture

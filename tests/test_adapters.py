@@ -120,13 +120,13 @@ def test_masked_rows_may_hold_anything(lib, rng, kind):
     assert_close(fit.stderr["loc"], lib.sm.fit(lib.with_params, x[keep]).stderr["loc"], rtol=1e-3)
 
 
-def test_a_scale_counts_rows(one, rng):
+def test_a_scale_counts_rows(lib, rng):
     def model(x, count):
-        with one.handlers.scale(scale=count):
-            one.observe(one.gaussian(*loc_scale(one)), x)
+        with lib.handlers.scale(scale=count):
+            lib.observe(lib.gaussian(*loc_scale(lib)), x)
 
     x, count = rng.normal(size=300), rng.integers(1, 4, 300)
-    assert_gaussian(one.sm.fit(model, x, count.astype(float)), np.repeat(x, count))
+    assert_gaussian(lib.sm.fit(model, x, count.astype(float)), np.repeat(x, count))
 
 
 def test_covariates_give_least_squares(lib, rng):
@@ -205,6 +205,7 @@ def test_a_potential_of_a_dict(lib, rng):
     assert abs(fit.params["precision"] - 0.25) < 4 * fit.stderr["precision"] < 0.15
 
 
+@pytest.mark.numpyro
 def test_a_potential_with_a_prior_has_no_score_until_fitted(one, rng):
     model = one.potential(lambda z, p: (z - p["loc"]) ** 2 / 2, 0, params={"loc": one.dist.Normal(0.0, 100.0)})
     with pytest.raises(ScoreMatchingError, match=r"loc.*prior"):
@@ -252,11 +253,11 @@ def test_single_precision_constants_in_the_model(lib, rng):
     assert_close(lib.sm.fit(model, x).params["loc"], x.mean(0)[::-1], rtol=1e-9)
 
 
-def test_a_model_that_picks_columns_by_name(one, rng):
+def test_a_model_that_picks_columns_by_name(lib, rng):
     table = pd.DataFrame({"y": rng.normal(size=100), "name": "a", "z": 1.0})
 
     def model(table):
-        one.observe(one.gaussian(*loc_scale(one)), one.array(table["y"]))
+        lib.observe(lib.gaussian(*loc_scale(lib)), lib.array(table["y"]))
 
-    assert_gaussian(one.sm.fit(model, table), table["y"].to_numpy())
-    assert_gaussian(one.sm.fit(model, table[["y", "z"]]), table["y"].to_numpy())
+    assert_gaussian(lib.sm.fit(model, table), table["y"].to_numpy())
+    assert_gaussian(lib.sm.fit(model, table[["y", "z"]]), table["y"].to_numpy())

@@ -53,6 +53,7 @@ def test_hierarchies(one, rng, sizes, centred, objective, calibration, slack):
     assert_moments(idata["posterior"]["loc"], *exact_hierarchy(group, x), slack)
 
 
+@pytest.mark.numpyro
 def test_more_parameters_than_rows(one, rng):
     def model(design, x):
         noise = one.sample("noise", one.dist.LogNormal(0.0, 0.5))
@@ -81,6 +82,7 @@ def test_an_estimate_past_the_edge_of_the_prior(one, rng):
     assert_moments(loc, mean, np.sqrt(weights @ (grid - mean) ** 2), 0.02)
 
 
+@pytest.mark.numpyro
 def test_few_clusters_give_the_width_of_students_t(one, rng):
     def model(x):
         one.observe(one.gaussian(one.param("loc", 0), 1), x)
@@ -101,6 +103,7 @@ def test_a_graph_with_more_parameters_than_rows(one, rng):
     assert 0.6 < np.sqrt(np.mean(z * z)) < 1.4
 
 
+@pytest.mark.numpyro
 def test_an_offset_keeps_its_prior(one, rng):
     def model(x):
         offset, t = one.normal("offset", 3), one.sample("t", one.dist.HalfNormal(5.0))

@@ -40,6 +40,7 @@ def test_a_kink_is_refused_by_svi_and_fitted_by_denoising(lib, rng):
     assert_close(lib.sm.fit(model, x, objective=lib.sm.Denoising(0.1)).params["t"], [1], atol=0.2)
 
 
+@pytest.mark.numpyro
 def test_what_only_looks_like_a_kink_is_fitted(one, rng):
     def huber(y, t):
         return -t * one.xp.where(abs(y) < 1, y * y / 2, abs(y) - 0.5) + 0 * y.clip(max=50)
@@ -121,6 +122,7 @@ def test_the_weight_of_separated_modes(one, rng, gap):
         one.sm.fit(with_density(one, mixture, t=0, loc=gap), x)
 
 
+@pytest.mark.numpyro
 def test_the_posterior_of_that_weight_comes_from_the_likelihood(one, rng):
     def model(x):
         t = one.normal("t", 10)
@@ -140,6 +142,7 @@ def test_weights_that_discard_most_rows(one, rng):
         assert_recovers(one.sm.fit(model, x, objective=one.sm.Exact(lambda y: (y - 1).clip(min=0) ** 2)), 1, 0.3)
 
 
+@pytest.mark.numpyro
 def test_a_loss_that_is_unbounded_below(one, rng):
     x = rng.normal(size=200)
     model = one.linear(lambda y: [-(y[..., 0] ** 2), -(y[..., 1] ** 2), y[..., 0] * y[..., 1]], [1, 1, 0])
@@ -192,6 +195,7 @@ def test_which_densities_can_be_normalized(one):
     assert not wrong
 
 
+@pytest.mark.numpyro
 def test_predictive_draws_of_an_improper_density_are_refused(one, rng):
     model, x = one.linear(lambda y: [-y * y, -(y**4)], [1, 0], prior=1), rng.normal(size=100)
     idata = one.sm.sample_posterior(model, x, method="mala", seed=0)

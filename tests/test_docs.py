@@ -1,15 +1,18 @@
-"""The code in the docs and the examples runs, and the examples save their plots."""
+"""The code in the docs gives known answers, and the examples run and save their plots. Select with ``-m docs``."""
 
 import re
 import runpy
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import matplotlib.pyplot as plt
+import numpy as np
 import pytest
-from helpers import Library
+from helpers import Library, assert_close, assert_recovers, draws, numpy
+from scipy import special
 
-pytestmark = pytest.mark.filterwarnings("ignore:The chains may not have converged")
+pytestmark = [pytest.mark.docs, pytest.mark.filterwarnings("ignore:The chains may not have converged")]
 
 ROOT = Path(__file__).parents[1]
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
@@ -28,11 +31,81 @@ def source(path, tmp_path, monkeypatch):
     plt.close("all")
 
 
+def assert_finite(printed):
+    """ArviZ labels a range of Pareto k with "Inf", which is not how NumPy prints a number."""
+    assert re.search(r"\d", printed) and not re.search(r"\b(nan|NaN|inf)\b", printed), printed
+
+
+def table_row(printed, label):
+    """The first two numbers of the first printed row with this label: an estimate and its spread."""
+    return np.array(re.search(rf"^{re.escape(label)} +(\S+) +(\S+)", printed, re.M).groups(), float)
+
+
+def assert_printed(printed, label, truth, largest_stderr):
+    estimate, stderr = table_row(printed, label)
+    assert abs(estimate - truth) < 4 * stderr < 4 * largest_stderr
+
+
+def geyser(page, printed):
+    """Old Faithful's waiting times peak near 54 and 80 minutes."""
+    a, b, c, tail = (table_row(printed, label)[0] for label in ("t[0]", "t[1]", "t[2]", "tail"))
+    short, _, long = 70 + 15 * np.sort(np.roots([-4 * tail, 3 * c, 2 * b, a]))
+    assert_close([short, long], [54, 80], atol=3)
+
+
+def getting_started(page, printed):
+    """The data is symmetric, and the score is that of the guide's median."""
+    assert_printed(printed, "tilt", 0, 0.5)
+    for result in (page.idata, page.approximate):
+        assert abs(draws(result, "tilt").mean()) < 4 * draws(result, "tilt").std()
+    predicted = draws(page.idata, "x", "posterior_predictive")
+    assert predicted.shape == (200, 300) and predicted.std() == pytest.approx(numpy(page.x).std(), rel=0.3)
+    tilt, tail = (np.median(draws(page.approximate, name)) for name in ("tilt", "tail"))
+    assert_close(page.density.score(page.x[:3]), tilt - 4 * tail * numpy(page.x[:3]) ** 3, 0.1, 0.1)
+
+
+def likelihood(page, printed):
+    """The counts are Poisson with mean 4."""
+    assert_recovers(page.fit, [np.log(4), 1], 0.3)
+    (log_rate, dispersion), counts = numpy(page.fit.params["t"]), np.arange(100)
+    log_z = special.logsumexp(log_rate * counts - dispersion * special.gammaln(counts + 1))
+    assert_close(float(re.search(r"LogNormalizer\(value=.*?(\d+\.\d+)", printed)[1]), log_z, 1e-5)
+    assert float(printed.split()[-1]) > 0.001
+
+
+def supports(page, printed):
+    """The wind's speed is standard exponential in every direction, and the axes gather round the first."""
+    assert_printed(printed, "t[0]", 1, 0.15)
+    assert_printed(printed, "t[1]", 0, 0.15)
+    assert abs(np.linalg.eigh(numpy(page.sm.Bingham.unpack(page.fit.params["quadratic"])))[1][0, -1]) > 0.98
+
+
+CHECKS = {
+    "README": geyser,
+    "architecture": lambda page, _: assert_recovers(page.fit, 0, 0.1),
+    "checks": lambda page, _: assert_close(page.laplace.score(np.array([-2.0, 3.0])), [1, -1]),
+    "choosing": lambda page, _: assert_close(np.quantile(draws(page.draws, "x"), [0.16, 0.84]), [-1, 1], atol=0.3),
+    "graphs": lambda page, _: assert_close(sorted(page.graph.edges), [(0, 1), (1, 2), (2, 3)]),
+    "likelihood": likelihood,
+    "models": lambda page, _: assert_recovers(page.fit, 2, 0.2, "rate"),
+    "networks": lambda page, _: assert_close(np.mean(draws(page.idata, "x").sum(1) > 0), 0.8, atol=0.1),
+    "numpyro": getting_started,
+    "pyro": getting_started,
+    "saving": lambda _, printed: assert_printed(printed, "t", 1, 0.25),
+    "scale": lambda _, printed: assert_printed(printed, "t", 1, 0.005),
+    "supports": supports,
+}
+"""What each page with code must give, from its variables and its printed output."""
+
+
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.stem)
-def test_page(path, source):
-    namespace = {"__name__": "__main__"}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", source, re.S)), namespace)
-    assert "sm" in namespace
+def test_page(path, source, capsys):
+    code, variables = "\n".join(re.findall(r"```python\n(.*?)```", source, re.S)), {"__name__": "__main__"}
+    exec(code, variables)
+    printed = capsys.readouterr().out
+    if "print(" in code:
+        assert_finite(printed)
+    CHECKS[path.stem](SimpleNamespace(**variables), printed)
 
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
@@ -40,6 +113,5 @@ def test_example(path, source, monkeypatch, capsys):
     monkeypatch.syspath_prepend(path.parent)
     monkeypatch.setattr(sys, "argv", [path.name, *SHORTER.get(path.stem, [])])
     runpy.run_path(str(path), run_name="__main__")
-    printed = capsys.readouterr().out
-    assert printed and not re.search(r"\bnan\b", printed, re.I)
+    assert_finite(capsys.readouterr().out)
     assert "save" not in source or list(Path("output").glob(f"{path.stem}*.png"))

@@ -128,6 +128,7 @@ def test_extreme_concentrations(one, rng, size, concentration):
     assert_mean(values[..., 0], special.ive(size / 2, concentration) / special.ive(size / 2 - 1, concentration))
 
 
+@pytest.mark.numpyro
 def test_both_ends_of_a_concentrated_axis_are_drawn(one):
     model = one.sm.from_model(lambda x: one.observe(one.sm.Bingham([1e4, 0]), x), np.eye(2)[[0, 0]])
     x = one.sm.sample(model, seed=0)["posterior"]["x"].to_numpy()

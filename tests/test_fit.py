@@ -59,6 +59,7 @@ def test_a_degenerate_mode_is_refused(one, rng):
         one.sm.fit(model, rng.normal(-1, 1, 100))
 
 
+@pytest.mark.numpyro
 def test_an_estimate_on_the_edge_is_refused(one, rng):
     with pytest.raises(ScoreMatchingError, match=r"'loc' is on the edge"):
         one.sm.fit(
@@ -88,6 +89,7 @@ def test_held_params_and_the_summary(one, rng):
     assert fit.converged and "200 rows of 'x'" in repr(fit) and "loc" not in fit.params
 
 
+@pytest.mark.numpyro
 def test_clusters_widen_errors_for_repeated_rows(one, rng):
     x = rng.normal(size=200)
     fit = one.sm.fit(one.with_params, np.repeat(x, 5), clusters=np.repeat([f"s{i}" for i in range(200)], 5))

@@ -68,6 +68,7 @@ def test_the_path_meets_the_lassos_conditions(one, rng, rows):
         assert np.all(np.abs(gradient) <= penalty + 1e-4)
 
 
+@pytest.mark.numpyro
 def test_more_columns_than_rows(one, rng):
     x = rng.normal(size=(80, 100))
     x[:, 1:10:2] += 2 * x[:, 0:10:2]

@@ -42,6 +42,15 @@ def test_draws_are_recovered(lib, rng, interrupt, method):
     assert not lib.is_pyro or not lib.host.poutine.runtime._PYRO_STACK
 
 
+def test_draws_on_a_support_are_recovered_as_rows_of_data(one, interrupt):
+    model = one.potential(lambda z: z - z**0.5, 1.0, support=one.constraints.positive)
+    interrupt("mala", 700)
+    with pytest.raises(Interrupted) as stop:
+        one.sm.sample(model, "mala", num_samples=50_000, progress=True)
+    x = draws(stop.value.partial, "x")
+    assert 100 < len(x) < 50_000 and x.min() > 0
+
+
 def test_a_fit_resumes(lib, rng, interrupt):
     x = rng.normal(3, 2, 200)
     interrupt("fit", 2)

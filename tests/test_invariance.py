@@ -46,6 +46,7 @@ def test_a_rotation_of_the_sphere(one, rng, rows):
     assert_close(rotated(stats.ortho_group.rvs(3, random_state=rng)), rotated(np.eye(3)))
 
 
+@pytest.mark.numpyro
 def test_whole_turns(one, rng):
     model = one.linear(lambda y: [one.xp.cos(y), one.xp.sin(y), one.xp.cos(2 * y)], [0, 0, 0], one.sm.circular)
     x = rng.vonmises(3, 1, 200)

@@ -192,15 +192,14 @@ def test_the_next_temperature_keeps_its_share_of_the_particles():
     assert next_rise(log_weights, 1e-8) == 1e-8
 
 
-def test_the_reference_is_normalized_and_is_the_law_of_its_draws(one, rng):
-    c, backend = one.constraints, one.sm.Unnormalized.backend
-    space = space_of(one, [c.real, c.boolean, c.nonnegative_integer], 3)
+def test_the_reference_is_normalized_and_is_the_law_of_its_draws(lib, backend, rng):
+    c = lib.constraints
+    space = space_of(lib, [c.real, c.boolean, c.nonnegative_integer], 3)
     window = np.stack([rng.normal(0, 0.1, 400), rng.integers(2, size=400), rng.poisson(2, 400)], -1)
     reference = Reference.covering(space, window.reshape(20, 20, 1, 3))
     drawn = reference.draw(space, 10 * N, rng)
-    with backend.float64():
-        arrays = Reference(*map(backend.array, reference))
-        log_density = backend.numpy(arrays.log_density(space, *map(backend.array, space.split(drawn))))[:, 0]
+    arrays = Reference(*map(backend.array, reference))
+    log_density = backend.numpy(arrays.log_density(space, *map(backend.array, space.split(drawn))))[:, 0]
     real, flag, count = drawn[:, 0].T
     other = stats.norm.pdf(real) * stats.bernoulli(0.3).pmf(flag) * stats.poisson(3).pmf(count)
     assert_independent_mean(other / np.exp(log_density), 1)

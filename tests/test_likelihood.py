@@ -31,6 +31,7 @@ def test_the_default_sampler_finds_and_weighs_a_mode_that_the_example_is_not_in(
     assert_close(x[x[:, 0] > 0].std(0), 1, 0.1)
 
 
+@pytest.mark.numpyro
 def test_a_magnet_is_drawn_in_both_of_its_states(one):
     magnet = one.potential(
         lambda z: -0.25 * (z.sum() - 8) ** 2 - 0.08 * z.sum(), np.zeros(16), support=one.constraints.boolean
@@ -110,6 +111,7 @@ def test_log_normalizer(one, name):
     assert found.stderr < 0.05 and found.method == (method or found.method)
 
 
+@pytest.mark.numpyro
 def test_refining_by_draws_reaches_exact_bayes_and_its_log_likelihood(one, rng):
     def model(x):
         one.observe(one.sm.VonMisesFisher(one.normal("t", 100, 5)), x)
@@ -153,6 +155,7 @@ def test_refining_identifies_the_weight_of_separated_modes(one, rng):
     assert_close(fit.stderr["t"], 0.25, 0.1)
 
 
+@pytest.mark.numpyro
 def test_loo_needs_a_refined_posterior_and_then_counts_its_parameters(one, rng):
     def statistics(y):
         return [y[..., 0], y[..., 1], y[..., 0] * y[..., 1]]

@@ -137,6 +137,7 @@ def test_annealing_gets_the_weights_of_distant_modes_of_images(lib, rng):
     assert_close(z[upper].std(0), 1, 0.15)
 
 
+@pytest.mark.numpyro
 def test_the_ready_made_energy_is_sampled_by_mala(one, rng):
     x = rng.gamma(8, size=3000)
     fit = one.sm.fit(one.sm.from_energy(one.sm.EnergyMLP(16, 2), example=x[0]), x, num_steps=400)
@@ -163,13 +164,13 @@ def test_training_resumes_to_the_same_result(lib, rng, tmp_path, monkeypatch):
         lib.sm.fit(model, x + 1, objective=lib.sm.Sliced(), checkpoint=tmp_path / "run", **options)
 
 
-def test_early_stopping_keeps_the_best_weights_of_a_chosen_optimizer(one, rng):
-    optimizer = (lambda w: one.xp.optim.AdamW(w, 0.02)) if one.is_pyro else import_module("optax").adamw(0.02)
+def test_early_stopping_keeps_the_best_weights_of_a_chosen_optimizer(lib, rng):
+    optimizer = (lambda w: lib.xp.optim.AdamW(w, 0.02)) if lib.is_pyro else import_module("optax").adamw(0.02)
     x = rng.normal(size=(60, 1))
-    fit = one.sm.fit(one.sm.from_energy(one.sm.EnergyMLP(32, 2), example=x[0]), x, optimizer=optimizer)
+    fit = lib.sm.fit(lib.sm.from_energy(lib.sm.EnergyMLP(32, 2), example=x[0]), x, optimizer=optimizer)
     assert fit.history.index[-1] < 4000
     assert fit.history["held_out"].idxmin() == fit.history.index[-11]
-    axes = one.sm.plot_loss(fit)
+    axes = lib.sm.plot_loss(fit)
     assert_close(axes.lines[1].get_ydata(), fit.history["held_out"])
 
 

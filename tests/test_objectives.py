@@ -42,6 +42,7 @@ def test_denoising_fits_the_smoothed_density_at_any_sigma(one, rng, sigma):
     assert_recovers(fit, np.sqrt(4 + sigma**2), 0.04, "scale")
 
 
+@pytest.mark.numpyro
 def test_a_sliced_fit_does_not_depend_on_units(one, rng):
     model = one.linear(lambda y: [-(y[..., 0] ** 2) / 2, -(y[..., 1] ** 2) / 2, -y[..., 0] * y[..., 1]], [1, 1, 0])
     x = rng.multivariate_normal([0, 0], np.linalg.inv([[2, 1], [1, 2]]), 4000)

@@ -44,6 +44,7 @@ def test_a_family_is_gaussian_in_its_natural_parameters_and_reduced_once(lib, rn
     assert_moments(idata["posterior"]["t"], numpy(fit.params["t"]), numpy(fit.stderr["t"]))
 
 
+@pytest.mark.numpyro
 def test_a_number_multiplies_the_loss(one, rng):
     x, model = rng.normal(size=100), one.linear(lambda y: [y, -y * y / 2], [0, 1], prior=100)
     idata = one.sm.sample_posterior(model, x, calibration=0.25, objective=one.sm.Exact(None), method="mala", seed=0)
@@ -51,6 +52,7 @@ def test_a_number_multiplies_the_loss(one, rng):
     assert_moments(idata["posterior"]["t"], np.array([x.mean(), 1]) / x.var(), np.diag(np.linalg.inv(curvature)) ** 0.5)
 
 
+@pytest.mark.numpyro
 def test_a_vague_prior_does_not_leak_to_flat_densities(one, rng):
     def model(x):
         one.observe(one.gaussian(one.normal("loc", 1e4), one.sample("scale", one.dist.HalfCauchy(100.0))), x)
@@ -120,12 +122,12 @@ def test_a_model_that_does_not_trace_runs_eagerly(rng):
 
 
 @pytest.mark.filterwarnings("error::sm_ppl.ScoreMatchingWarning")
-def test_short_chains_are_reported_and_seeds_repeat(one, rng):
+def test_short_chains_are_reported_and_seeds_repeat(lib, rng):
     x = rng.normal(size=50)
     with pytest.warns(ScoreMatchingWarning, match="ESS"):
         a, b, c = (
             draws(
-                one.sm.sample_posterior(one.with_priors, x, num_samples=10, num_warmup=10, num_chains=1, seed=s),
+                lib.sm.sample_posterior(lib.with_priors, x, num_samples=10, num_warmup=10, num_chains=1, seed=s),
                 "loc",
             )
             for s in (1, 1, 2)

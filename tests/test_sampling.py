@@ -39,10 +39,13 @@ def regression(lib):
     return model
 
 
+@pytest.mark.numpyro
 def test_a_batch_of_densities(one):
     dose = np.array([0.01, 1.0, 100.0])
     model = one.sm.from_model(regression(one), dose, params={"slope": 2.0})
-    y = one.sm.sample(model, seed=0)["posterior"]["y"]
+    posterior = one.sm.sample(model, seed=0)["posterior"]
+    y = posterior["y"]
+    assert "no barrier" in posterior.attrs["plan"]
     assert y.dims == ("chain", "draw", "rows")
     assert_moments(y, 2 * dose, dose * stats.gennorm(4).std())
 
@@ -55,7 +58,7 @@ def test_predictive_draws_follow_each_posterior_draw_at_new_covariates(lib, rng)
     result = lib.sm.sample_predictive(regression(lib), idata, new, seed=0)
     residual = draws(result, "y", "posterior_predictive") / new.to_numpy() - draws(idata, "slope")[:, None]
     assert stats.kstest(residual.ravel(), stats.gennorm(4).cdf).pvalue > 1e-4
-    assert "posterior_predictive" not in idata
+    assert "posterior_predictive" not in idata and "plan" in result["posterior_predictive"].attrs
 
 
 def test_predictive_draws_forget_data_that_the_model_does_not_fit(lib, rng):
@@ -70,6 +73,13 @@ def test_predictive_draws_forget_data_that_the_model_does_not_fit(lib, rng):
     x, y = (draws(result, name, "posterior_predictive").ravel() for name in "xy")
     assert stats.kstest(x, "norm").pvalue > 1e-4
     assert stats.kstest((y - x) / 0.1, "norm").pvalue > 1e-4
+
+
+def test_seeds_repeat_and_the_plan_is_recorded(lib):
+    model = lib.potential(lambda z: z * z, 0.0)
+    a, b, c = (lib.sm.sample(model, "mala", 10, 10, seed=seed)["posterior"] for seed in (1, 1, 2))
+    assert a["x"].equals(b["x"]) and not a["x"].equals(c["x"])
+    assert isinstance(a.attrs["plan"], str)
 
 
 def test_draws_that_blow_up_are_an_error(one):

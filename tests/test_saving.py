@@ -26,6 +26,7 @@ def test_a_round_trip_keeps_names_and_held_values(lib, rng, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["fit"]
 
 
+@pytest.mark.numpyro
 def test_a_potential_needs_no_data(one, rng, tmp_path):
     model, x = one.potential(lambda z, p: p["t"] * z * z / 2, 0, params={"t": 1.0}), rng.normal(size=100)
     one.sm.fit(model, x).save(tmp_path / "fit")

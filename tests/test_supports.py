@@ -160,6 +160,7 @@ def test_the_other_discrete_objectives_fit_counts(one, rng, objective):
     assert_recovers(one.sm.fit(model, rng.poisson(2, N), objective=getattr(one.sm, objective)()), [np.log(2), 1], 0.1)
 
 
+@pytest.mark.numpyro
 def test_unseen_states_with_a_finite_estimate_and_without(one, rng):
     states = np.array(list(itertools.product([0.0, 1.0], repeat=2)))
     x = states[rng.integers(3, size=200)]

@@ -31,13 +31,13 @@ def test_subsampling_scales_the_loss_and_not_the_score(lib):
 
 
 @pytest.mark.parametrize("guide, calibration", [("AutoNormal", "auto"), ("AutoMultivariateNormal", "temperature")])
-def test_a_guide_on_subsamples_is_calibrated(one, rng, guide, calibration):
-    x = one.array(rng.normal(0.5, 3, 400))
-    model = subsampled(one, lambda: (one.normal("loc", 10), 3.0))
-    guide = getattr(one.guides, guide)(model)
-    loss = one.sm.ScoreMatchingLoss(calibration=calibration, num_particles=2)
-    params = one.svi(model, guide, loss, x, steps=500 if one.is_pyro else 3000, rate=0.1)
-    loc = draws(one.sm.sample_guide(model, guide, x, params=params, num_samples=250, seed=0), "loc")
+def test_a_guide_on_subsamples_is_calibrated(lib, rng, guide, calibration):
+    x = lib.array(rng.normal(0.5, 3, 400))
+    model = subsampled(lib, lambda: (lib.normal("loc", 10), 3.0))
+    guide = getattr(lib.guides, guide)(model)
+    loss = lib.sm.ScoreMatchingLoss(calibration=calibration, num_particles=2)
+    params = lib.svi(model, guide, loss, x, steps=500 if lib.is_pyro else 3000, rate=0.1)
+    loc = draws(lib.sm.sample_guide(model, guide, x, params=params, num_samples=250, seed=0), "loc")
     assert loc.mean() == pytest.approx(float(x.mean()), abs=0.08)
     assert loc.std() == pytest.approx(float(x.std()) / 20, rel=0.25)
 
