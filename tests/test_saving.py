@@ -1,5 +1,8 @@
 """Saved fits open whole, in this version and from the files of released ones."""
 
+import json
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +11,11 @@ import pytest
 from helpers import assert_close, numpy
 
 from sm_ppl import ScoreMatchingError
+from sm_ppl.api.rebinding import rebind
+from sm_ppl.objectives import Denoising, Exact, RatioMatching, Sliced
+from sm_ppl.planning.options import Options
+from sm_ppl.results.saved_options import pack_options, unpack_options
+from sm_ppl.results.storage import read, write
 
 RELEASED = Path(__file__).parent / "saved"
 
@@ -44,7 +52,7 @@ def test_damaged_files_and_other_models_are_refused(one, rng, tmp_path):
         (whole[:-9], "truncated"),
         (whole[:-1] + bytes([whole[-1] ^ 1]), "damaged"),
         (b"", "truncated"),
-        (whole.replace(b'version\\": 1', b'version\\": 9'), "Upgrade"),
+        (whole.replace(b'version\\": 2', b'version\\": 9'), "Upgrade"),
     ]:
         path.write_bytes(damaged)
         with pytest.raises(ScoreMatchingError, match=cause):
@@ -75,3 +83,68 @@ def test_files_of_format_1(lib):
         network = lib.sm.load(RELEASED / f"{name}_1.safetensors", model)
         assert list(network.history.index) == [100, 200]
         assert np.array_equal(np.sign(numpy(network.score_model.score([-3.0, 5.0]))), [1, -1])
+
+
+def test_a_loaded_fit_is_compared_as_the_original(one, rng, tmp_path):
+    labels, path = np.repeat([f"school {i}" for i in range(40)], 3), tmp_path / "fit"
+    x, new = np.repeat(rng.normal(size=40), 3) + rng.normal(0, 0.1, 120), rng.normal(5, 1, 120)
+    fit = one.sm.fit(one.with_params, x, clusters=labels, objective=one.sm.Exact("robust"), calibration="sandwich")
+    fit = replace(fit, plan="A route.", _origin=replace(fit._origin, covariance=np.eye(2)))
+    fit.save(path)
+    assert b"school" not in path.read_bytes()
+    on_training, on_new = (one.sm.load(path, one.with_params, rows) for rows in (x.astype(np.float32), new))
+    assert on_new.plan == "A route." and np.array_equal(on_new._origin.covariance, np.eye(2))
+    crossed, held_out = one.sm.compare({0: fit}, folds=2), one.sm.compare({0: fit}, new)
+    pd.testing.assert_frame_equal(one.sm.compare({0: on_new}, x, folds=2), crossed)
+    pd.testing.assert_frame_equal(one.sm.compare({0: on_training}, new), held_out)
+    pd.testing.assert_frame_equal(one.sm.compare({0: on_new}), held_out)
+    assert not rebind(fit._host, on_training, ()).fresh
+
+
+def test_an_objective_that_holds_a_function_is_not_replaced_by_another(one, rng, tmp_path):
+    x = rng.normal(size=100)
+    one.sm.fit(one.with_params, x, objective=one.sm.Exact(lambda y: 1 + y * y)).save(tmp_path / "fit")
+    one.sm.load(tmp_path / "fit", one.with_params, x).save(tmp_path / "again")
+    with pytest.raises(ScoreMatchingError, match="could not keep its objective"):
+        one.sm.compare({0: one.sm.load(tmp_path / "again", one.with_params, x)})
+
+
+@pytest.mark.parametrize(
+    "objective", [Exact(None), Sliced(3, weight="robust", noise="gaussian"), Denoising([1 / 3, 2]), RatioMatching()]
+)
+def test_objectives_are_saved_whole(objective):
+    header, arrays, lost = pack_options(Options(objective), np.asarray)
+    again = unpack_options(json.loads(json.dumps(header)), arrays, None, None).objective
+    assert not lost and type(again) is type(objective)
+    np.testing.assert_equal(vars(again), vars(objective))
+
+
+def test_no_byte_can_change_unnoticed(tmp_path):
+    path, saved = tmp_path / "file", ({"kind": "fit", "flaw": None}, {"params": {"t": np.eye(2)[:1]}})
+    write(path, *saved)
+    whole, content = path.read_bytes(), read(path, "fit")
+    for place in range(len(whole)):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
+        with suppress(ScoreMatchingError):
+            np.testing.assert_equal(read(path, "fit"), content)
+
+
+def test_format_1_knows_its_training_rows_by_fitting_them_again(one):
+    """The clustered fit had ``clusters=np.arange(101) // 2``, and the table's had the columns a and b."""
+    x = np.linspace(-1, 3, 101)
+    plain, clustered = (one.sm.load(RELEASED / f"{n}_1.safetensors", one.with_params, x) for n in ("fit", "clustered"))
+    assert plain.plan == "" and plain._origin.covariance is None
+    assert [rebind(plain._host, plain, args).fresh for args in [(), (x + 0.1,), (x[:50],)]] == [False, True, True]
+    with pytest.raises(ScoreMatchingError, match="clusters="):
+        one.sm.goodness_of_fit(clustered)
+
+    def model(x):
+        loc = one.param("loc", [0, 0])
+        one.observe(one.sm.Unnormalized(lambda y: -((y - loc) ** 2).sum(-1) / 2, event_shape=2), x)
+
+    table, path = pd.DataFrame({"a": x, "b": x * x}), RELEASED / "table_1.safetensors"
+    assert_close(one.sm.load(path, model, table).score_model.score(table[["b", "a"]]), table.mean() - table, atol=1e-7)
+    with pytest.raises(ScoreMatchingError, match=r"loc\[a\] where these columns give loc\[b\]"):
+        one.sm.load(path, model, table[["b", "a"]])
+    header, groups = read(RELEASED / "checkpoint_1.safetensors", "checkpoint")
+    assert header["seed"] == 0 and set(groups) == {"training", "best", "state"}

@@ -7,11 +7,14 @@ import numpy as np
 
 from sm_ppl.api.base import Verb, bind_trained
 from sm_ppl.backends import Function
+from sm_ppl.data.arguments import align_arguments
+from sm_ppl.data.tables import as_matrix
 from sm_ppl.errors import ScoreMatchingError, listed, require_count
 from sm_ppl.planning.networks import choose_sigmas
+from sm_ppl.results.training import training_of
 from sm_ppl.tracing.network import Network
 from sm_ppl.tracing.potential import Potential
-from sm_ppl.tracing.score_model import Fitted, ScoreModel
+from sm_ppl.tracing.score_model import Fitted, ScoreModel, site_columns
 from sm_ppl.tracing.structure import Names, find_structure
 
 
@@ -94,7 +97,7 @@ class Adapters(Verb):
             A geometric sequence, largest first.
         """
         require_count("count", 2 if count is None else count, 2)
-        return choose_sigmas(self._host.backend.numpy(x), count)
+        return choose_sigmas(as_matrix(x, "x"), count)
 
     def from_model(
         self,
@@ -116,7 +119,8 @@ class Adapters(Verb):
         *args
             The model's arguments.
         params : dict, optional
-            A value for each param and latent site. In Pyro, params default to the param store.
+            A value for each param and latent site. In Pyro, params default to the param store. With a fit's own
+            ``params``, tables are aligned with the columns that it was fitted to.
         site : str, optional
             Needed only where several sites are scored.
         model_kwargs, data, support
@@ -126,6 +130,8 @@ class Adapters(Verb):
         -------
         ScoreModel
         """
+        training = training_of(params or {})
+        args, model_kwargs = align_arguments(training.columns, model, args, model_kwargs)
         with self._host.isolated():
             program = bind_trained(self._host, model, args, model_kwargs, params, drawn=[site] if site else [])
             if program.parameters:
@@ -137,4 +143,5 @@ class Adapters(Verb):
             chosen = [block for block in blocks if site is None or site in (part.name for part in block.parts)]
             if len(chosen) != 1:
                 raise ScoreMatchingError(f"Set site= to one of {listed([block.parts[0].name for block in blocks])}.")
-            return Fitted(program.run({}), chosen[0])
+            run = program.run({})
+            return Fitted(run, chosen[0], training.site_columns | site_columns(run, chosen[0]))

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from sm_ppl.api.base import Verb, bind_posterior
+from sm_ppl.api.rebinding import rebind, require_refittable
 from sm_ppl.errors import ScoreMatchingError, require_count
 from sm_ppl.estimation.stein import SteinTest, stein_test
 from sm_ppl.estimation.total import Loss, find_units
@@ -14,15 +15,13 @@ from sm_ppl.normalizers.pointwise import log_likelihood
 from sm_ppl.normalizers.simulation import LogNormalizer, log_normalizer
 from sm_ppl.objectives import Objective
 from sm_ppl.planning.comparison import held_out_losses, rank
-from sm_ppl.planning.options import Options, generator
+from sm_ppl.planning.options import generator
 from sm_ppl.progress import progress_bar
 from sm_ppl.results.arviz import groups_of, to_arviz, with_group
 from sm_ppl.results.fit import Fit
 from sm_ppl.results.labels import find_labels
-from sm_ppl.tracing.network import Network
-from sm_ppl.tracing.program import Program
 from sm_ppl.tracing.score_model import ScoreModel
-from sm_ppl.tracing.structure import Names, Structure, find_structure
+from sm_ppl.tracing.structure import Names
 
 
 class Assessment(Verb):
@@ -108,8 +107,8 @@ class Assessment(Verb):
         fits : dict
             Fits of the same data and support, by name.
         *args
-            The models' arguments. New rows are scored as they are. By default each model is cross-validated
-            on its training data, and so fitted again for each fold.
+            The models' arguments. New rows are scored as they are. On its training rows, which are the default,
+            each model is cross-validated, and so fitted again for each fold.
         objective : Objective, optional
             The default suits the support.
         folds : int, optional
@@ -127,8 +126,11 @@ class Assessment(Verb):
             raise ScoreMatchingError("compare takes a dict of fits by name, such as {'normal': fit, 'quartic': other}.")
         seed, scores, first = int(generator(seed).integers(2**31)), {}, None
         with self._host.isolated(), progress_bar(progress, "compare", len(fits)) as bar:
-            bound = {name: self._rebind(fit, args) for name, fit in fits.items()}
-            clusters = next((c for *_, options, _ in bound.values() if (c := options.clusters) is not None), None)
+            bound = {name: rebind(self._host, fit, args) for name, fit in fits.items()}
+            refitted = {name: each.options for name, each in bound.items() if not each.fresh}
+            clusters = next((each.clusters for each in refitted.values() if each.clusters is not None), None)
+            for name in refitted:
+                require_refittable(fits[name], name)
             for name, (program, structure, options, fresh) in bound.items():
                 run = program.at(program.backend.array(program.start))
                 rows = [program.backend.numpy(a) for block in structure.blocks for a in block.rows(run)]
@@ -141,7 +143,7 @@ class Assessment(Verb):
                         f"The fit {name!r} scores other data, or on another support, than the first, so their losses "
                         "cannot be compared. Fit all models to the same rows, with the same support."
                     )
-                units = find_units(run, structure.blocks, None if fresh else clusters)
+                units = find_units(run, structure.blocks, clusters)
                 scores[name], counts = held_out_losses(
                     program, structure, options, objective, units, 0 if fresh else folds, seed
                 )
@@ -173,31 +175,6 @@ class Assessment(Verb):
             )
         rng = generator(seed)
         with self._host.isolated():
-            program, structure, options, fresh = self._rebind(fit, args)
+            program, structure, options, fresh = rebind(self._host, fit, args)
             loss = Loss(program, structure, None, None if fresh else options.clusters, rng)
             return stein_test(loss, program.start, rng)
-
-    def _rebind(self, fit: Fit, args: Any) -> tuple[Program, Structure, Options, bool]:
-        """A fit's model on `args`, starting at its estimates, and whether those rows are new to it."""
-        origin, host = fit._origin, self._host
-        if isinstance(origin, Network):
-            if not args or (origin.data is not None and np.array_equal(origin.rows(args[0]), origin.data)):
-                raise ScoreMatchingError("A network is compared on rows that it was not trained on. Pass them.")
-            program = Program.bind(host, origin, args)
-            return program, find_structure(program), Options(), True
-        old, options = origin.program, origin.options
-        if not (args or origin.has_data):
-            raise ScoreMatchingError("This fit holds no data. Pass the model's arguments.")
-        args = args or old.arguments.call(lambda *args, **_: args)
-        program = Program.bind(host, old.model, args, options.model_kwargs, held=old.held, init=fit.params)
-        ours, theirs = ([*map(host.backend.numpy, each.arguments.arrays.values())] for each in (program, old))
-        same = all(np.array_equal(a, b, equal_nan=True) for a, b in zip(ours, theirs, strict=False))
-        if same and fit.history is not None:
-            raise ScoreMatchingError("A network is compared on rows that it was not trained on. Pass them.")
-        structure = find_structure(program, *options.selection)
-        return (
-            program,
-            structure,
-            options,
-            origin.has_data and not same,
-        )

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from sm_ppl.data.arguments import align_arguments
 from sm_ppl.data.streams import PILOT_ROWS, Stream
 from sm_ppl.errors import ScoreMatchingError, listed, require_choice
 from sm_ppl.estimation.streaming import Passes
 from sm_ppl.estimation.total import Loss
 from sm_ppl.objectives import Objective
 from sm_ppl.planning.options import Options, generator
-from sm_ppl.results.arviz import by_site
+from sm_ppl.results.arviz import by_site, columns_of
 from sm_ppl.shortcuts import Plan
 from sm_ppl.tracing.batches import row_arrays
 from sm_ppl.tracing.host import Host
@@ -92,6 +93,7 @@ def bind_posterior(
     """A program held at a posterior's first draw, its structure, and all draws of its latent sites."""
     posterior, params = groups["posterior"].transpose("chain", "draw", ...), params or {}
     held = {**by_site(groups.get("constant_data")), **by_site(posterior.isel(chain=0, draw=0)), **params}
+    args, kwargs = align_arguments(columns_of(posterior), model, args, kwargs)
     program = bind_trained(host, model, args, kwargs, held, drawn=by_site(groups.get("observed_data")))
     if program.parameters:
         raise ScoreMatchingError(

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from sm_ppl.api.base import Verb
-from sm_ppl.data.arguments import as_array
+from sm_ppl.data.tables import as_matrix, as_table
 from sm_ppl.errors import ScoreMatchingError, require_choice, require_room, warn
 from sm_ppl.estimation.graphs.families import FAMILIES, GraphFamily
 from sm_ppl.estimation.graphs.lasso import cross_validate, largest_penalty, lasso_path, refits, strengths
@@ -41,7 +41,7 @@ class Graphs(Verb):
 
         Parameters
         ----------
-        x : array or DataFrame, shape (rows, d)
+        x : array or table, shape (rows, d)
         family : {"gaussian", "truncated_gaussian", "square_root", "gamma", "torus", "ising"}
             The second to the fourth are for non-negative data, and the last for zeros and ones.
         penalties : sequence of float, optional
@@ -113,13 +113,10 @@ class Graphs(Verb):
 
     def _table(self, x: Any, kind: GraphFamily) -> tuple[np.ndarray, list[Any]]:
         backend = self._host.backend
-        array = as_array(backend, x, "x")
-        if array is None or array.ndim != 2 or array.shape[1] < 2 or len(array) < _MIN_ROWS:
-            raise ScoreMatchingError(
-                f"x must be a table of numbers, with at least {_MIN_ROWS} rows and 2 columns. Drop or convert any text."
-            )
-        data = backend.numpy(array).astype(float)
-        names = list(getattr(x, "columns", range(data.shape[1])))
+        data, table = as_matrix(x, "x"), as_table(x)
+        if data.shape[1] < 2 or len(data) < _MIN_ROWS or (table is None and np.ndim(x) != 2):
+            raise ScoreMatchingError(f"x must be a table of numbers, with at least {_MIN_ROWS} rows and 2 columns.")
+        names = table.labels if table else list(range(data.shape[1]))
         if len(set(names)) < len(names):
             raise ScoreMatchingError("x has two columns with one name. Rename one.")
         require_finite("x", ~np.isfinite(data).all(1))

@@ -82,6 +82,7 @@ class Drawing(Verb):
             values = density.block.export(draws.positions, (*draws.positions.shape[:2], *density.batch_shape))
             with host.isolated():
                 labels = Labels() if network else find_labels(density.whole)
+            labels.columns = score_model.columns
             labels.dims = {
                 name: dims[len(dims) - values[name].ndim + 2 :] for name, dims in labels.dims.items() if name in values
             }

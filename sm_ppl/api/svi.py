@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from sm_ppl.data.arguments import Arguments
+from sm_ppl.data.arguments import Arguments, positional_names
 from sm_ppl.errors import ScoreMatchingError, require_count
 from sm_ppl.estimation.minimum import find_minimum
 from sm_ppl.estimation.sandwich import find_sandwich
@@ -17,6 +17,7 @@ from sm_ppl.planning.options import Options
 from sm_ppl.planning.planner import calibrate
 from sm_ppl.supports import Scales
 from sm_ppl.surrogates.adjusted import Adjusted
+from sm_ppl.surrogates.guards import alike, same_bounds, unchanged
 from sm_ppl.surrogates.matched import Calibrated, Direct, Matched
 from sm_ppl.tracing.host import Host
 from sm_ppl.tracing.program import Program
@@ -30,7 +31,8 @@ class ScoreMatchingLossBase:
 
     Without latent sites it is the objective summed over rows, scaled up where a plate subsamples. With them
     it is the negative ELBO of ``score_matched(model)``. The columns' scales and the calibration are computed
-    once, from `full_args` or else from the first step's arguments.
+    once, from `full_args` or else from the first step's arguments. A step whose arguments they do not suit
+    is refused.
 
     Parameters
     ----------
@@ -79,7 +81,9 @@ class ScoreMatchingLossBase:
         """The model whose ELBO this loss is."""
         if self._matched is None or self._matched.program.model != model:
             with self.host.isolated():
-                self._matched = self._prepare(model, args if self.full_args is None else self.full_args, kwargs)
+                args = args if self.full_args is None else self.full_args
+                given = positional_names(model, len(args))
+                self._matched = self._prepare(model, args, {k: v for k, v in kwargs.items() if k not in given})
         return self._matched
 
     def _prepare(self, model: Any, args: Any, kwargs: Any) -> Matched:
@@ -95,18 +99,37 @@ class ScoreMatchingLossBase:
             program, structure, whole = *self._bind_batch(model, args, kwargs, error), False
         if not program.parameters:
             raise ScoreMatchingError("The model has nothing to estimate. Give it a param site or a latent site.")
-        latent, weight = program.flags("latent").any(), self.calibration
+        latent, weight, batches = program.flags("latent").any(), self.calibration, self.full_args is not None
         if latent and self.calibration in ("auto", "sandwich"):
             if not whole:
                 raise ScoreMatchingError(f"A posterior cannot be calibrated on one batch of the rows. {_REMEDY}")
             loss = Loss(program, structure, self.objective, self.clusters, rng)
-            remedy = _REMEDY if self.full_args is None else None
-            return Calibrated(program, structure, calibrate(loss, self.calibration, lambda _: None), remedy)
+            return Calibrated(
+                program, structure, calibrate(loss, self.calibration, lambda _: None), self._remedy, batches
+            )
         if latent and self.calibration == "temperature":
             loss = Loss(program, structure, self.objective, self.clusters, rng)
             weight = Adjusted(loss, find_sandwich(loss, find_minimum(loss, lambda _: None), "temperature")).temperature
         terms = checked_terms(program, structure, self.objective, rng)
-        return Direct(program, structure, terms, 1.0 if isinstance(weight, str) else float(weight))
+        direct = Direct(program, structure, terms, 1.0 if isinstance(weight, str) else float(weight))
+        scaled, tempered = any(term.objective.uses_scales for term in terms), self.calibration == "temperature"
+        if self._selection[2] is None:
+            direct.check = same_bounds(program, structure, self._remedy)
+        if latent and ((tempered and batches) or (whole and not batches and (tempered or scaled))):
+            # The loss's size sets the posterior's width, so it must be measured on the data in hand.
+            direct.guards.append(unchanged(program, structure, self._remedy, batches))
+        elif not batches and (scaled or (latent and tempered)):
+            direct.guards.append(alike(program, structure, self._remedy))
+        return direct
+
+    @property
+    def _remedy(self) -> str:
+        if self.full_args is None:
+            return "For batches of one data set, pass all of it as full_args=(...). For other data, make a new loss."
+        return (
+            "With full_args only the rows may change between steps. Pass all that has rows by position, in full_args "
+            "too, and make a new loss for other settings."
+        )
 
     def _bind(self, model: Any, args: Any, kwargs: Any, subsample: bool = False) -> tuple[Program, Structure]:
         program = Program.bind(self.host, model, args, kwargs, subsample=subsample)
@@ -128,7 +151,7 @@ class ScoreMatchingLossBase:
                 else np.ones(array.shape, array.dtype)
                 for name, array in given.arrays.items()
             }
-            args, kwargs = given.with_arrays(stand_ins).call(lambda *args, **kwargs: (args, kwargs))
+            args, kwargs = given.with_arrays(stand_ins).filled()
             program, structure = self._bind(model, args, kwargs, subsample=True)
             objectives = [choose_objective(self.objective, block) for block in structure.blocks]
             weight = self.calibration if program.flags("latent").any() or not isinstance(self.calibration, str) else 1.0

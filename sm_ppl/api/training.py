@@ -16,6 +16,7 @@ from sm_ppl.progress import progress_bar
 from sm_ppl.results.fit import Fit, history_table
 from sm_ppl.results.origin import Origin
 from sm_ppl.results.storage import digest, read, write
+from sm_ppl.results.training import shown
 from sm_ppl.tracing.host import Host
 from sm_ppl.tracing.network import Network
 from sm_ppl.tracing.program import Program
@@ -33,7 +34,7 @@ def fit_network(host: Host, model: Network, args: Any, schedule: Schedule, optio
             "clusters= or refine=. For another support, call the network inside an Unnormalized."
         )
     x = model.rows(args[0])
-    network, objective = standardized(model, x, options.objective)
+    network, objective = standardized(shown(model, args[0], x), x, options.objective)
     description = describe(objective, len(x), ["x"])
 
     def finish(now: Progress) -> Fit:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.shortcuts import Plan
 
 Array: TypeAlias = Any
@@ -83,6 +84,12 @@ class Backend(ABC):
     def is_traced(self, value: object) -> bool:
         """Whether `value` stands for numbers that are not known yet."""
         return False
+
+    def require(self, condition: Array, message: str) -> Array:
+        """Refuse unless `condition` holds, at run time if it is traced. Multiply by the result, which is one."""
+        if not condition:
+            raise ScoreMatchingError(message)
+        return 1
 
     @abstractmethod
     def float64(self) -> AbstractContextManager[Any]:

@@ -56,6 +56,22 @@ class Jax(Backend):
     def is_traced(self, value: object) -> bool:
         return isinstance(value, jax.core.Tracer)
 
+    def require(self, condition: Array, message: str) -> Array:
+        if not self.is_traced(condition):
+            return super().require(condition, message)
+
+        def refuse(holds: Array) -> np.ndarray:
+            return np.int8(Backend.require(self, holds, message))
+
+        # Under vmap both branches run, so the callback has to look at the condition too.
+        one = np.int8(1)
+        return jax.lax.cond(
+            condition,
+            lambda _: one,
+            lambda holds: jax.pure_callback(refuse, one, holds, vmap_method="sequential"),
+            condition,
+        )
+
     @contextmanager
     def float64(self) -> Iterator[None]:
         # SVI calls a loss from inside a trace, where even concrete inputs would give tracers.

@@ -17,7 +17,7 @@ class ScoreMatchingLoss(ScoreMatchingLossBase, Trace_ELBO):
 
     def _get_traces(self, model: Any, guide: Any, args: Any, kwargs: Any) -> Iterator[Any]:
         matched = self.matched(model, args, kwargs)
-        args, kwargs = matched.read(args, kwargs).call(lambda *args, **kwargs: (args, kwargs))
+        args, kwargs = matched.read(args, kwargs).filled()
         return super()._get_traces(matched, guide or (lambda *_, **__: None), args, kwargs)
 
     def loss_and_grads(self, model: Any, guide: Any, *args: Any, **kwargs: Any) -> float:

@@ -1,12 +1,15 @@
 """Building and reading the installed ArviZ's own type of data."""
 
+import json
 from collections.abc import Mapping
+from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
+from sm_ppl.data.columns import Columns
 from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.results.labels import Labels
 
@@ -35,6 +38,8 @@ def dataset(values: Values, labels: Labels, *, sampled: bool = True, **attrs: An
             np.array(value),
             {"site": name} if stored_name(name) != name else {},
         )
+    if labels.columns.names:
+        attrs["columns"] = json.dumps(asdict(labels.columns))  # netCDF takes text, but no dict.
     return xr.Dataset(variables, coords, {"inference_library": "sm_ppl", "sm_ppl_version": version("sm_ppl"), **attrs})
 
 
@@ -42,6 +47,14 @@ def by_site(group: xr.Dataset | None) -> dict[str, np.ndarray]:
     """Undo `dataset`."""
     variables = {} if group is None else group.data_vars
     return {variable.attrs.get("site", name): variable.to_numpy() for name, variable in variables.items()}
+
+
+def columns_of(group: xr.Dataset) -> Columns:
+    """The columns that the draws were fitted to. Without the attribute, dimensions tell of some."""
+    if "columns" in group.attrs:
+        return Columns(**json.loads(group.attrs["columns"]))
+    dims = [str(dim) for dim in group.dims if str(dim).endswith("_column")]
+    return Columns({dim.removesuffix("_column"): [str(label) for label in group[dim].to_numpy()] for dim in dims})
 
 
 def with_group(groups: Mapping[str, xr.Dataset], name: str, values: Values, labels: Labels, **attrs: Any) -> Any:

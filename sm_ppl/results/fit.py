@@ -1,6 +1,6 @@
 """The result of `fit`."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,10 +11,15 @@ from scipy import stats
 from sm_ppl.backends import Array
 from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.results.origin import Origin, network_signature
+from sm_ppl.results.saved_options import pack_options
 from sm_ppl.results.storage import write
+from sm_ppl.results.training import Training, remember
 from sm_ppl.tracing.host import Host
 from sm_ppl.tracing.network import Network
 from sm_ppl.tracing.score_model import ScoreModel
+
+FACTS = ("converged", "calibration", "description", "flaw", "plan")
+"""The attributes that a file's header holds as they are."""
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -50,6 +55,10 @@ class Fit:
     plan: str = ""
     _origin: Origin | Network = field(kw_only=True)
     _entries: list[str] = field(kw_only=True)
+
+    def __post_init__(self) -> None:
+        if isinstance(self._origin, Origin):
+            remember(self.params, self._origin.training)
 
     @cached_property
     def score_model(self) -> ScoreModel:
@@ -96,22 +105,26 @@ class Fit:
             It is replaced at once, or not at all.
         """
         origin, numpy = self._origin, self._host.backend.numpy
-        header = {name: getattr(self, name) for name in ("converged", "calibration", "description", "flaw")}
+        header = {name: getattr(self, name) for name in FACTS}
         groups = {"params": self.params, "stderr": self.stderr}
         with self._host.isolated():
             if isinstance(origin, Network):
+                training = Training(origin.columns, digests=origin.digests)
                 header |= {"kind": "network fit", "model": origin.describe()}
                 groups["inputs"] = {"shift": origin.shift, "scale": origin.scale, "sigmas": origin.sigmas}
                 groups["points"], groups["signature"] = network_signature(origin)
             else:
-                selection = {"sites": origin.options.selection.sites, "data": origin.options.selection.data}
-                header |= {"kind": "fit", "model": origin.structure.describe(), "selection": selection}
+                header |= {"kind": "fit", "model": origin.structure.describe()}
+                header["options"], groups["options"], lost = pack_options(origin.options, numpy)
+                training = replace(origin.training, lost=origin.training.lost or lost)
                 groups["held"] = dict(origin.program.held)
                 groups["points"], groups["signature"] = origin.signature()
+                groups["estimate"] = {} if origin.covariance is None else {"covariance": origin.covariance}
+        header |= {"entries": self._entries, "training": asdict(training)}
         if self.history is not None:
             groups["training"] = {"history": self.history.reset_index().to_numpy(float)}
         arrays = {group: {name: numpy(a) for name, a in each.items()} for group, each in groups.items()}
-        write(path, header | {"entries": self._entries}, arrays)
+        write(path, header, arrays)
 
     @property
     def _host(self) -> Host:

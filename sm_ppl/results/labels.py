@@ -1,4 +1,4 @@
-"""Names for the axes of sites, from plates and DataFrames."""
+"""Names for the axes of sites, from plates and tables."""
 
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from sm_ppl.data.columns import Columns
+from sm_ppl.data.tables import as_table
 from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.tracing.draws import reported
 from sm_ppl.tracing.program import Run
@@ -16,10 +18,17 @@ from sm_ppl.tracing.site import Site
 
 @dataclass
 class Labels:
-    """For each site a name or None for each axis, and for some of those names the coordinates."""
+    """For each site a name or None for each axis, and for some of those names the coordinates.
+
+    Attributes
+    ----------
+    columns : Columns
+        Those of the model's tables, which results keep for later calls.
+    """
 
     dims: dict[str, list[str | None]] = field(default_factory=dict)
     coords: dict[str, Any] = field(default_factory=dict)
+    columns: Columns = field(default_factory=Columns)
 
     def entries(self, name: str, shape: tuple[int, ...]) -> list[str]:
         """A label for each entry of a site, such as ``beta[age]``."""
@@ -32,18 +41,20 @@ def find_labels(run: Run) -> Labels:
     """`run` should be at generic parameters, since it serves to tell which axes follow a table's columns."""
     backend, arguments = run.program.backend, run.program.arguments
     sites = run.of_kind("param", "latent", "observed", "deterministic")
-    labels = Labels({site.name: _plate_dims(site) for site in sites if hasattr(site.value, "shape")})
+    dims = {site.name: _plate_dims(site) for site in sites if hasattr(site.value, "shape")}
+    labels = Labels(dims, columns=arguments.columns)
     for name, array in arguments.arrays.items():
         labels.dims.setdefault(name, [None] * array.ndim)
-    for argument, table in arguments.tables.items():
-        array = backend.numpy(arguments.arrays[argument])
+    for argument in [name for name in arguments.tables if name in arguments.arrays]:
+        given, array = arguments.tables[argument], backend.numpy(arguments.arrays[argument])
         same = [site.name for site in run.of_kind("observed") if _equal(backend.numpy(site.value), array)]
         holders = same if argument in run.sites else [*same, argument]
-        if table.index.is_unique and not table.index.equals(pd.RangeIndex(len(table))):
-            _name_axes(labels, [(name, 0) for name in holders], f"{argument}_row", table.index)
-        if array.ndim == 2 and table.columns.is_unique:
-            axes = [(name, 1) for name in holders] + _following(run, argument, len(table.columns))
-            _name_axes(labels, axes, f"{argument}_column", table.columns)
+        index = getattr(given, "index", None)
+        if isinstance(index, pd.Index) and index.is_unique and not index.equals(pd.RangeIndex(len(index))):
+            _name_axes(labels, [(name, 0) for name in holders], f"{argument}_row", index)
+        if (table := as_table(given)) and (columns := pd.Index(table.labels)).is_unique:
+            axes = [(name, 1) for name in holders] + _following(run, argument, len(columns))
+            _name_axes(labels, axes, f"{argument}_column", columns)
     return labels
 
 

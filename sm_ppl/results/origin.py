@@ -8,6 +8,7 @@ import numpy as np
 
 from sm_ppl.errors import ScoreMatchingError, listed
 from sm_ppl.planning.options import Options
+from sm_ppl.results.training import Training
 from sm_ppl.tracing.conditional import Conditional
 from sm_ppl.tracing.network import Network
 from sm_ppl.tracing.program import Program, Run
@@ -23,12 +24,14 @@ class Origin:
 
     Attributes
     ----------
-    options : dict
+    options : Options
         The keywords that `fit` was called with, or for a loaded fit those that were saved.
     has_data : bool
         Whether the model's arguments are real data.
     covariance : ndarray or None
         That of the unconstrained estimate, where it is known.
+    training : Training
+        By default, that of a fit to the model's arguments.
     """
 
     run: Run
@@ -36,6 +39,12 @@ class Origin:
     options: Options = field(default_factory=Options)
     has_data: bool = True
     covariance: np.ndarray | None = None
+    training: Training = None  # type: ignore[assignment]
+
+    def __post_init__(self) -> None:
+        # Not left for later, when the user may have changed the data in place.
+        if self.training is None:
+            object.__setattr__(self, "training", Training.of(self.run, self.structure, self.has_data))
 
     @property
     def program(self) -> Program:
@@ -48,7 +57,7 @@ class Origin:
                 f"The sites {listed([block.parts[0].name for block in blocks])} have a density each. Use "
                 "from_model(model, *args, params=fit.params, site=...)."
             )
-        model = Fitted(self.run, blocks[0])
+        model = Fitted(self.run, blocks[0], self.training.site_columns)
         if not self.has_data and model.conditional.batch_shape:
             raise ScoreMatchingError(
                 "This fit has a density for each row, but did not keep its rows. Use from_model(model, *args, "

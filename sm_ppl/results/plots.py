@@ -4,8 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from sm_ppl.data.columns import Columns
+from sm_ppl.data.tables import as_matrix, as_table
 from sm_ppl.errors import ScoreMatchingError
-from sm_ppl.results.arviz import by_site, groups_of
+from sm_ppl.results.arviz import by_site, columns_of, groups_of
 from sm_ppl.results.fit import Fit
 from sm_ppl.tracing.score_model import ScoreModel
 
@@ -16,14 +18,16 @@ def plot_score(score_model: ScoreModel, data: Any, *, ax: Any = None) -> Any:
     Parameters
     ----------
     score_model : ScoreModel
-    data : array or DataFrame, shape (rows, 2)
+    data : array or table, shape (rows, 2)
     ax : matplotlib.axes.Axes, optional
 
     Returns
     -------
     matplotlib.axes.Axes
     """
-    x, backend, density = _matrix(data), score_model.host.backend, score_model.conditional
+    backend, density = score_model.host.backend, score_model.conditional
+    data = _aligned(data, score_model.columns, [part.name for part in density.block.parts])
+    x = _complete_rows(data)
     if x.shape[1] != 2 or density.batch_shape:
         raise ScoreMatchingError(f"plot_score needs one density and two columns, but the data has {x.shape[1]}.")
     low, high = x.min(0) - 0.1 * np.ptp(x, axis=0), x.max(0) + 0.1 * np.ptp(x, axis=0)
@@ -48,7 +52,7 @@ def plot_samples(idata: Any, data: Any, *, columns: tuple[int, int] = (0, 1), ax
     ----------
     idata : arviz.InferenceData or xarray.DataTree
         From `sample`.
-    data : array or DataFrame
+    data : array or table
     columns : pair of int, optional
         Which to show.
     ax : matplotlib.axes.Axes, optional
@@ -57,7 +61,10 @@ def plot_samples(idata: Any, data: Any, *, columns: tuple[int, int] = (0, 1), ax
     -------
     matplotlib.axes.Axes
     """
-    x, sites = _matrix(data), by_site(groups_of(idata)["posterior"])
+    posterior = groups_of(idata)["posterior"]
+    sites = by_site(posterior)
+    data = _aligned(data, columns_of(posterior), list(sites))
+    x = _complete_rows(data)
     drawn = np.concatenate([v.reshape(v.shape[0] * v.shape[1], -1) for v in sites.values()], 1)
     if drawn.shape[1] != x.shape[1]:
         raise ScoreMatchingError(f"The draws have {drawn.shape[1]} columns, but the data has {x.shape[1]}.")
@@ -101,13 +108,23 @@ def axes_or_new(ax: Any) -> Any:
     return plt.subplots()[1] if ax is None else ax
 
 
-def _matrix(data: Any) -> np.ndarray:
-    x = np.asarray(data.tolist() if hasattr(data, "detach") else data, dtype=float)
-    return x.reshape(len(x), -1)
+def _aligned(data: Any, columns: Columns, sites: list[str]) -> Any:
+    """Where each site is one column, a table may name its columns after the sites."""
+    table = as_table(data)
+    by_site = table is not None and not columns.names.get("x") and set(sites) <= set(table.names) and len(sites) > 1
+    return (Columns({"x": sites}) if by_site else columns).align("x", data)
+
+
+def _complete_rows(data: Any) -> np.ndarray:
+    x = as_matrix(data, "The data")
+    complete = np.isfinite(x).all(1)
+    if not complete.any():
+        raise ScoreMatchingError("The data has a missing or infinite value in every row. Drop the empty column.")
+    return x[complete]
 
 
 def _label(ax: Any, data: Any, columns: tuple[int, int] = (0, 1)) -> Any:
-    names = list(getattr(data, "columns", ()))
+    names = table.names if (table := as_table(data)) else []
     for label, column in zip((ax.set_xlabel, ax.set_ylabel), columns[: len(names)], strict=False):
-        label(str(names[column]), parse_math=False)
+        label(names[column], parse_math=False)
     return ax

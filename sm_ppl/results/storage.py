@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,7 +15,15 @@ from safetensors.numpy import save
 
 from sm_ppl.errors import ScoreMatchingError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+
+_FORMAT_1_OBJECTIVES: dict[str, dict[str, Any]] = {
+    "Exact(weight='robust')": {"name": "Exact", "weight": "robust"},
+    "Exact(weight=None)": {"name": "Exact", "weight": None},
+    "RatioMatching()": {"name": "RatioMatching"},
+    "DiscreteFisher()": {"name": "DiscreteFisher"},
+}
+"""The objectives, other than the defaults, that a description tells whole."""
 
 Groups = Mapping[str, Mapping[str, np.ndarray]]
 
@@ -23,7 +32,8 @@ def write(path: Any, header: Mapping[str, Any], groups: Groups) -> None:
     """The file appears whole or not at all."""
     path = Path(path)
     arrays = {f"{group}/{name}": np.array(a, order="C") for group, each in groups.items() for name, a in each.items()}
-    header = {**header, "version": FORMAT_VERSION, "order": list(arrays), "digest": digest(arrays)}
+    header = {**header, "version": FORMAT_VERSION, "order": list(arrays)}
+    header["digest"] = _seal(header, arrays)
     if path.is_dir() or not path.parent.is_dir():
         raise ScoreMatchingError(f"Cannot write '{path}'. Give the path of a file, in a folder that exists.")
     with TemporaryDirectory(dir=path.parent) as folder:
@@ -35,14 +45,19 @@ def write(path: Any, header: Mapping[str, Any], groups: Groups) -> None:
 
 
 def read(path: Any, *kinds: str) -> tuple[dict[str, Any], dict[str, dict[str, np.ndarray]]]:
+    """The header, with the keys of the present format, and the arrays by group."""
     try:
         with safe_open(os.fspath(path), "numpy") as file:
             header = json.loads(file.metadata()["sm_ppl"])
             if header["version"] > FORMAT_VERSION:
-                raise ScoreMatchingError(f"'{path}' has format version {header['version']}. Upgrade sm_ppl.")
+                raise ScoreMatchingError(
+                    f"'{path}' has format version {header['version']}. Upgrade sm_ppl, unless the file is damaged."
+                )
             arrays = {name: file.get_tensor(name) for name in header["order"]}
-        if header["digest"] != digest(arrays):
-            raise SafetensorError("its arrays have changed")
+        saved = header.pop("digest")
+        if saved != (digest(arrays) if header["version"] == 1 else _seal(header, arrays)):
+            raise SafetensorError("its contents have changed")
+        header = _from_format_1(header) if header["version"] == 1 else header
     except (SafetensorError, OSError, KeyError, TypeError, json.JSONDecodeError) as error:
         raise ScoreMatchingError(
             f"'{path}' cannot be read: it is missing, truncated, damaged or was not written by sm_ppl ({error})."
@@ -62,3 +77,31 @@ def digest(arrays: Mapping[str, np.ndarray]) -> str:
         state.update(name.encode())
         state.update(np.ascontiguousarray(array).data)
     return state.hexdigest()
+
+
+def _seal(header: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> str:
+    """A digest of all that a file holds."""
+    layout = [(array.dtype.str, array.shape) for array in arrays.values()]
+    return hashlib.sha256(json.dumps([header, layout, digest(arrays)]).encode()).hexdigest()
+
+
+def _from_format_1(header: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 kept no columns, data digest or plan, and of the options only what its description says."""
+    if header["kind"] == "checkpoint":
+        return header
+    training = {"columns": {}, "site_columns": {}, "digests": [], "lost": []}
+    if header["kind"] == "network fit":
+        return {**header, "plan": "", "training": training}
+    description, calibration = header["description"], header["calibration"]
+    options = {
+        "selection": header["selection"],
+        "objective": _FORMAT_1_OBJECTIVES.get(description.split(" on ")[0]),
+        "calibration": float(calibration) if calibration[0].isdigit() else "auto",
+        "refine": calibration == "likelihood",
+        "seed": 0,
+    }
+    if calibration == "temperature":
+        options["calibration"] = calibration
+    if re.search("Sliced|Denoising|Explicit|weight='(?!auto'|robust')", description):
+        training["lost"] = ["objective"]
+    return {**header, "plan": "", "options": options, "training": training}

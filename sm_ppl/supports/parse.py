@@ -11,34 +11,34 @@ from sm_ppl.supports.base import Support
 from sm_ppl.supports.box import Box
 from sm_ppl.supports.circular import Circular
 from sm_ppl.supports.integers import Integers
+from sm_ppl.supports.kinds import elementary, is_constraint
 from sm_ppl.supports.product import Product
 from sm_ppl.supports.real import Real
 from sm_ppl.supports.simplex import Simplex
 from sm_ppl.supports.sphere import Sphere
 
-_BY_NAME = {
-    "NoneType": Real(),
-    "_Real": Real(),
-    "_Circular": Circular(),
-    "_Sphere": Sphere(),
-    "_Simplex": Simplex(),
-    "_Boolean": Integers(0, 1),
-    "_Integer": Integers(-np.inf),
+_WITHOUT_BOUNDS = {
+    "real": Real(),
+    "circular": Circular(),
+    "sphere": Sphere(),
+    "simplex": Simplex(),
+    "boolean": Integers(0, 1),
+    "integer": Integers(-np.inf),
 }
 
 
 def parse_support(backend: Backend, constraint: Any, event_shape: tuple[int, ...]) -> Support:
     """The support of a flattened row."""
     width = prod(event_shape)
-    while hasattr(constraint, "base_constraint"):
-        constraint = constraint.base_constraint
+    constraint = Real() if constraint is None else elementary(constraint)
     if isinstance(constraint, list | tuple):
         if len(constraint) != width:
             raise ScoreMatchingError(
                 f"support= lists {len(constraint)} constraints for {width} columns. Give one each."
             )
         return Product.of([parse_support(backend, each, ()) for each in constraint], [1] * width)
-    support = constraint if isinstance(constraint, Support) else _BY_NAME.get(type(constraint).__name__)
+    kinds = (support for name, support in _WITHOUT_BOUNDS.items() if is_constraint(constraint, name))
+    support = constraint if isinstance(constraint, Support) else next(kinds, None)
     if isinstance(support, Sphere | Simplex):
         if not event_shape or event_shape[-1] < 2:
             raise ScoreMatchingError(f"{support} needs an event_shape of two or more coordinates, not {event_shape}.")
@@ -46,6 +46,11 @@ def parse_support(backend: Backend, constraint: Any, event_shape: tuple[int, ...
         return Product.of([support] * count, [event_shape[-1]] * count)
     if support is not None:
         return support.shaped(event_shape)
+    if getattr(constraint, "is_discrete", False) and constraint.event_dim:
+        raise ScoreMatchingError(
+            f"the support {constraint} fixes the sum of a row, so no entry can change alone and the site cannot be "
+            "scored. Observe each category's index with Categorical, or leave the site out of sites=."
+        )
     if not (hasattr(constraint, "lower_bound") or hasattr(constraint, "upper_bound")) or constraint.event_dim:
         raise ScoreMatchingError(
             f"the support {constraint} is not handled. Use a real, bounded, circular, spherical, simplex or integer "

@@ -3,40 +3,60 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from functools import cached_property
+from math import prod
 from typing import Any
 
 import numpy as np
 
 from sm_ppl.backends import Array, Function
-from sm_ppl.data.arguments import Arguments
+from sm_ppl.data.arguments import Arguments, align_arguments
 from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.estimation.terms import Term
 from sm_ppl.surrogates.adjusted import Calibration
+from sm_ppl.surrogates.guards import Guard, unchanged
 from sm_ppl.tracing.program import Program
 from sm_ppl.tracing.structure import Structure
 from sm_ppl.tracing.validation import require_finite_loss, require_valid_rows
 
 
 class Matched(ABC):
-    """The user's model, with an energy in place of the scored sites."""
+    """The user's model, with an energy in place of the scored sites.
+
+    Attributes
+    ----------
+    guards : list
+        Checks that each call's arguments suit what the energy was prepared from.
+    """
 
     def __init__(self, program: Program, structure: Structure) -> None:
         self.program, self.structure = program, structure
+        self.guards: list[Guard] = []
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         program, host = self.program, self.program.host
-        arguments = self.read(args, kwargs)
+        arguments, checked = self._read(args, kwargs)
         held = {name: host.backend.array(host.backend.numpy(value)) for name, value in self.held.items()}
         values = host.intercept(lambda: arguments.call(program.model), self.structure.replaced, held, program.trees)
-        host.library.factor("score_matching", -self.energy(arguments, {**values, **held}))
+        host.library.factor("score_matching", -checked * self.energy(arguments, {**values, **held}))
 
     @property
     def held(self) -> Mapping[str, Array]:
         return {}
 
     def read(self, args: Any, kwargs: Any) -> Arguments:
+        return self._read(args, kwargs)[0]
+
+    def _read(self, args: Any, kwargs: Any) -> tuple[Arguments, Array]:
+        """The arguments, and a factor of one that carries the checks which have to wait for run time."""
         program = self.program
-        return Arguments.read(program.backend, program.model, args, kwargs, keep_tables=program.arguments.keep_tables)
+        try:
+            args, kwargs = align_arguments(program.arguments.columns, program.model, args, kwargs)
+        except ScoreMatchingError as error:
+            raise ScoreMatchingError(
+                f"{error} For other data or full_args, call score_matched again, or make a new loss."
+            ) from None
+        given = Arguments.take(program.backend, program.model, args, kwargs, program.arguments.second_form)
+        return given.converted(program.backend), prod(guard(given) for guard in self.guards)
 
     @abstractmethod
     def energy(self, arguments: Arguments, values: Mapping[str, Array]) -> Array:
@@ -48,17 +68,21 @@ class Calibrated(Matched):
 
     Parameters
     ----------
-    remedy : str or None
-        What to say to a caller who passes other data, or None where that is a batch of the same data.
+    remedy : str
+        What to say to a caller who passes other data.
+    batches : bool, optional
+        Whether calls may pass a batch of the rows.
     """
 
     rebuild: Function
 
-    def __init__(self, program: Program, structure: Structure, calibration: Calibration, remedy: str | None) -> None:
+    def __init__(
+        self, program: Program, structure: Structure, calibration: Calibration, remedy: str, batches: bool = False
+    ) -> None:
         super().__init__(program, structure)
-        self.calibration, self.remedy = calibration, remedy
+        self.calibration = calibration
+        self.guards = [unchanged(program, structure, remedy, batches)]
         self._shapes = {name: tuple(value.shape) for name, value in program.probe(0).values.items()}
-        self._data = {name: program.backend.numpy(array).copy() for name, array in program.arguments.arrays.items()}
 
     def __reduce__(self) -> Any:
         # Pyro pickles a model for its parallel chains. Compiled functions do not pickle, so start afresh.
@@ -67,23 +91,6 @@ class Calibrated(Matched):
     @property
     def held(self) -> Mapping[str, Array]:
         return self.program.held
-
-    def read(self, args: Any, kwargs: Any) -> Arguments:
-        arguments, backend = super().read(args, kwargs), self.program.backend
-        if self.remedy is None:
-            return arguments
-        given = arguments.arrays
-        same = arguments.constants == self.program.arguments.constants and given.keys() == self._data.keys()
-        for name, data in self._data.items():
-            same = same and data.shape == np.shape(given[name])
-            # Single precision is allowed for, and the comparison of long data costs no more than a step.
-            if same and not backend.is_traced(given[name]):
-                step = max(1, data.size // 10_000) | 1
-                ours, theirs = (a.ravel()[::step].astype(float) for a in (data, backend.numpy(given[name])))
-                same = np.allclose(ours, theirs, rtol=1e-6, atol=0, equal_nan=True)
-        if not same:
-            raise ScoreMatchingError(f"The arguments differ from those that the loss was calibrated on. {self.remedy}")
-        return arguments
 
     def energy(self, arguments: Arguments, values: Mapping[str, Array]) -> Array:
         for name, shape in self._shapes.items():
@@ -105,11 +112,18 @@ class Calibrated(Matched):
 
 
 class Direct(Matched):
-    """A multiple of the loss on each step's own rows, with fresh noise."""
+    """A multiple of the loss on each step's own rows, with fresh noise.
+
+    Attributes
+    ----------
+    check : callable
+        A guard of each step's run.
+    """
 
     def __init__(self, program: Program, structure: Structure, terms: list[Term], weight: float) -> None:
         super().__init__(program, structure)
         self.weight = weight
+        self.check: Function = lambda run: 1
         self._settings = [(term.block, term.objective, term.scales) for term in terms]
 
     def energy(self, arguments: Arguments, values: Mapping[str, Array]) -> Array:
@@ -127,4 +141,4 @@ class Direct(Matched):
                 if not backend.is_traced(losses):
                     require_finite_loss(run, block, ~np.isfinite(backend.numpy(losses)))
                 total = total + backend.xp.sum(term.count * losses)
-        return self.weight * total
+        return self.weight * total * self.check(run)

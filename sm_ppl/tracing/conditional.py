@@ -9,6 +9,7 @@ import numpy as np
 
 from sm_ppl.backends import Array, Backend, Function
 from sm_ppl.errors import ScoreMatchingError
+from sm_ppl.supports.kinds import is_distribution
 from sm_ppl.tracing.blocks import Block
 from sm_ppl.tracing.program import Run
 
@@ -49,7 +50,7 @@ class Conditional:
         """Whether it is an ordinary distribution of the host. The sine model's constant is wrong if bimodal."""
         site = self.run.sites.get(self.block.parts[0].name)
         ordinary = site is not None and not self.block.factors and not site.unnormalized
-        return ordinary and not any("SineBivariate" in type(layer).__name__ for layer in site.layers())  # type: ignore[union-attr]
+        return ordinary and not any(is_distribution(layer, "SineBivariateVonMises") for layer in site.layers())  # type: ignore[union-attr]
 
     def at(self, values: Mapping[str, Array]) -> "Conditional":
         """The density at other values of the parameters. Which rows share one stays as it was found."""

@@ -31,7 +31,11 @@ class Network(ScoreModel):
     trained : bool
     data : ndarray or None
         The rows that it was trained on, where they are known.
+    digests : tuple of str
+        One for each data set that it was trained on.
     """
+
+    digests: tuple[str, ...] = ()
 
     def __init__(self, host: Host, network: Any, example: Any, gives_score: bool, noise_conditional: bool) -> None:
         super().__init__(host)

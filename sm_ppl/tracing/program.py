@@ -1,7 +1,8 @@
 """A model bound to its arguments, as a function of one unconstrained vector."""
 
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+import warnings
+from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Any, NamedTuple
@@ -10,7 +11,10 @@ import numpy as np
 
 from sm_ppl.backends import Array, Backend
 from sm_ppl.data.arguments import Arguments, as_array
+from sm_ppl.data.tables import not_numeric
 from sm_ppl.errors import ModelError, ScoreMatchingError, listed
+from sm_ppl.supports.kinds import is_constraint
+from sm_ppl.tracing.failures import explaining
 from sm_ppl.tracing.host import Choose, Host
 from sm_ppl.tracing.site import Site
 
@@ -84,16 +88,21 @@ class Program:
         unnormalized ones need no data. With `subsample`, plates keep their batch size.
         """
         init = host.flatten(init or {})
-        held, arguments = host.flatten(held or {}), Arguments.read(host.backend, model, args, kwargs)
-        try:
-            return cls(host, model, arguments, held)._discover(init, drawn, subsample)
-        except ScoreMatchingError:
-            # A model may pick columns from a DataFrame by name.
-            if arguments.tables:
-                with suppress(ScoreMatchingError):
-                    arguments = Arguments.read(host.backend, model, args, kwargs, keep_tables=True)
-                    return cls(host, model, arguments, held)._discover(init, drawn, subsample)
-            raise
+        held, first = host.flatten(held or {}), Arguments.read(host.backend, model, args, kwargs)
+        errors: list[ScoreMatchingError] = []
+        for form in _forms(first):
+            arguments = Arguments.read(host.backend, model, args, kwargs, second_form=form) if form else first
+            try:
+                with warnings.catch_warnings():
+                    # torch says this of a name used as an index, before it fails and the table is tried whole.
+                    warnings.filterwarnings("ignore", "Using a non-tuple sequence")
+                    program = cls(host, model, arguments, held)._discover(init, drawn, subsample)
+            except ScoreMatchingError as error:
+                errors.append(error)
+            else:
+                require_known("init", init, [parameter.name for parameter in program.parameters])
+                return program
+        raise _likeliest(errors)
 
     @property
     def backend(self) -> Backend:
@@ -148,27 +157,9 @@ class Program:
         sizes = [prod(p.free_shape) for p in self.parameters]
         return np.repeat([getattr(p, field) for p in self.parameters], sizes).astype(bool)
 
-    @contextmanager
-    def explaining(self, what: str) -> Iterator[None]:
-        """Report a failure of the user's code as a refusal that gives the shapes involved."""
-        try:
-            yield
-        except ScoreMatchingError as error:
-            kind = ModelError if isinstance(error, ModelError) else ScoreMatchingError
-            raise kind(f"{what}: {error}") from error.__cause__
-        except (
-            RuntimeError,
-            TypeError,
-            ValueError,
-            IndexError,
-            KeyError,
-            AssertionError,
-            AttributeError,
-        ) as error:
-            raise ModelError(
-                f"{what} failed on arguments of shape {self.arguments.describe()}. Check that the data is "
-                f"numeric and has the shape that the model expects. {type(error).__name__}: {error}"
-            ) from error
+    def explaining(self, what: str) -> AbstractContextManager[None]:
+        """Raise a failure of the user's code as a `ModelError`. The library's own bugs pass as they are."""
+        return explaining(what, self.arguments)
 
     def _sites(self, choose: Choose, arrays: Any = None, seed: Any = 0) -> dict[str, Site]:
         def observe(site: Site) -> Array:
@@ -187,9 +178,10 @@ class Program:
         if site.kind != "observed":
             return None
         value = as_array(self.backend, site.value, site.name)
-        value = as_array(self.backend, np.asarray(site.value), site.name) if value is None else value
+        if value is None and (np.isscalar(site.value) or isinstance(site.value, tuple)):
+            value = as_array(self.backend, np.array(site.value, object), site.name)
         if value is None:
-            raise ScoreMatchingError(f"the data of site '{site.name}' is not numeric. Convert or drop its text.")
+            raise ScoreMatchingError(f"{not_numeric(f'site {site.name!r}', site.value)}. Convert or drop any text.")
         # Integers stay so where the model may index with them.
         discrete = not site.unnormalized and site.distribution.support.is_discrete
         return self.backend.array(value) if discrete else self.backend.floating(self.backend.array(value))
@@ -239,7 +231,7 @@ class Program:
                     site.kind == "latent",
                     place,
                     tuple(free.shape),
-                    not _is_real(site),
+                    not is_constraint(site.constraint, "real"),
                     site.in_module and free.ndim > 1,
                 )
             )
@@ -248,7 +240,6 @@ class Program:
 
         with self.explaining("The model"):
             sites = self._sites(choose)
-        require_known("init", init, list(values))
         held = {name: value for name, value in held.items() if name in sites}
         placeholders = {name: sites[name].value for name in unobserved}
         return Program(
@@ -282,11 +273,19 @@ def require_known(option: str, names: Any, known: list[str]) -> None:
         raise ScoreMatchingError(f"{option}= names {listed(unknown)}, but the choices are {listed(known)}.")
 
 
-def _is_real(site: Site) -> bool:
-    constraint = site.constraint
-    while hasattr(constraint, "base_constraint"):
-        constraint = constraint.base_constraint
-    return type(constraint).__name__ == "_Real"
+def _forms(arguments: Arguments) -> list[tuple[str, ...]]:
+    """Which tables to hand over in their second form: none, then each alone, all frames, and all arrays."""
+    tables, frames = tuple(arguments.tables), tuple(arguments.columns.names)
+    not_dicts = tuple(name for name in tables if name in arguments.arrays)
+    return list(dict.fromkeys([(), *((name,) for name in tables), frames, not_dicts]))
+
+
+def _likeliest(errors: list[ScoreMatchingError]) -> ScoreMatchingError:
+    """What to report where the model took its tables in no form: both forms' failures, if nothing tells."""
+    first, last = errors[0], errors[-1]
+    if isinstance(first, ModelError) and str(last.__cause__) != str(first.__cause__):
+        first.args = (f"{first}\nA table is tried both as an array and as it is. In the other form: {last}",)
+    return first
 
 
 def _typical(backend: Backend, site: Site) -> Array:

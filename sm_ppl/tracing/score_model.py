@@ -7,14 +7,20 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from scipy.stats import rankdata
 
 from sm_ppl.backends import Array, Function
-from sm_ppl.data.arguments import as_array
+from sm_ppl.data.arguments import Arguments, as_array
+from sm_ppl.data.columns import Columns
+from sm_ppl.data.tables import as_numbers, as_table, not_numeric
 from sm_ppl.errors import ScoreMatchingError, listed
 from sm_ppl.tracing.blocks import Block, Part
 from sm_ppl.tracing.conditional import Conditional
 from sm_ppl.tracing.host import Host
 from sm_ppl.tracing.program import Run
+
+_MATCHED_ROWS = 2000
+"""How many rows serve to recognize a table's column in a site's data."""
 
 
 class ScoreModel(ABC):
@@ -26,9 +32,12 @@ class ScoreModel(ABC):
     ----------
     has_density : bool
         False for a network that outputs the score itself.
+    columns : Columns
+        The names of the columns that it was fitted to, by which it aligns a table.
     """
 
     has_density = True
+    columns = Columns()
 
     def __init__(self, host: Host) -> None:
         self.host = host
@@ -47,7 +56,7 @@ class ScoreModel(ABC):
 
         Parameters
         ----------
-        x : array or dict of arrays
+        x : array, table or dict of arrays
             Points, with any batch shape before the shape of one.
 
         Returns
@@ -63,7 +72,7 @@ class ScoreModel(ABC):
 
         Parameters
         ----------
-        x : array or dict of arrays
+        x : array, table or dict of arrays
             Points, with any batch shape before the shape of one.
 
         Returns
@@ -76,7 +85,7 @@ class ScoreModel(ABC):
             score = self.conditional.score(flat)
             parts = self.conditional.block.split(score, tuple(flat.shape[:-1]))
             scores = {name: self._export(value, x) for name, value in parts.items()}
-        return scores if isinstance(x, Mapping) or len(scores) > 1 else next(iter(scores.values()))
+        return scores if _by_site(x, self.conditional.block.parts) else next(iter(scores.values()))
 
     def _setting(self, x: Any) -> AbstractContextManager[Any]:
         traced = any(map(self.host.backend.is_traced, x.values() if isinstance(x, Mapping) else [x]))
@@ -99,17 +108,20 @@ class ScoreModel(ABC):
         return xp.broadcast_to(flat, (*batch, flat.shape[-1]))
 
     def _points(self, x: Any, parts: tuple[Part, ...]) -> dict[str, Array]:
-        backend, names = self.host.backend, [part.name for part in parts]
-        by_name = isinstance(x, Mapping) or len(parts) > 1
-        if by_name and not (hasattr(x, "keys") and all(name in x for name in names)):
-            raise ScoreMatchingError(f"Pass a dict with the entries {listed(names)}.")
+        backend, names, table = self.host.backend, [part.name for part in parts], as_table(x)
+        by_site, entries = _by_site(x, parts), table.labels if table else x if isinstance(x, Mapping) else ()
+        if by_site and not all(name in entries for name in names):
+            raise ScoreMatchingError(f"Pass a dict or table with the entries {listed(names)}.")
         values = {}
         for part in parts:
-            given = x[part.name] if by_name else x
-            value = as_array(backend, given if hasattr(given, "ndim") and given.ndim else np.asarray(given), part.name)
-            if value is None or tuple(value.shape[max(value.ndim - len(part.event_shape), 0) :]) != part.event_shape:
+            given = self.columns.align(f"x[{part.name!r}]", x[part.name]) if by_site else self.columns.align("x", x)
+            plain = np.isscalar(given) or isinstance(given, tuple)
+            value = as_array(backend, np.asarray(given) if plain else given, part.name)
+            if value is None:
+                raise ScoreMatchingError(f"{not_numeric(f'Site {part.name!r}', given)}. Convert or drop any text.")
+            if tuple(value.shape[max(value.ndim - len(part.event_shape), 0) :]) != part.event_shape:
                 raise ScoreMatchingError(
-                    f"Site '{part.name}' takes numeric rows of shape {part.event_shape}, but got {np.shape(given)}."
+                    f"Site '{part.name}' takes rows of shape {part.event_shape}, but got {tuple(value.shape)}."
                 )
             values[part.name] = backend.floating(backend.array(value))
         return values
@@ -136,9 +148,13 @@ class ScoreModel(ABC):
 class Fitted(ScoreModel):
     """One block of a model, at given values of the parameters."""
 
-    def __init__(self, run: Run, block: Block) -> None:
+    def __init__(self, run: Run, block: Block, columns: Mapping[str, list[str]]) -> None:
+        """`columns` has the names of each site's columns, where they are known."""
         super().__init__(run.program.host)
         self._run, self._block = run, block
+        known = {part.name: columns[part.name] for part in block.parts if part.name in columns}
+        names = {f"x[{site!r}]": each for site, each in known.items()}
+        self.columns = Columns({"x": known[block.parts[0].name], **names} if known and len(block.parts) == 1 else names)
 
     @cached_property
     def conditional(self) -> Conditional:
@@ -148,3 +164,37 @@ class Fitted(ScoreModel):
     def __call__(self, x: Any) -> None:
         parts = self._block.parts
         self._observe(x, parts, [part.support for part in parts], self.log_density)
+
+
+def site_columns(run: Run, block: Block) -> dict[str, list[str]]:
+    """The names of the columns of each part that is a matrix, where the model took them from a table."""
+    arguments, found = run.program.arguments, {}
+    for part, value in zip(block.parts, block.values(run).values(), strict=True):
+        if part.argument is not None:
+            found[part.name] = arguments.columns.names.get(part.argument)
+        elif value.ndim == 2 and arguments.columns.names:
+            found[part.name] = _recognized(run.program.backend.numpy(value), arguments)
+    return {site: names for site, names in found.items() if names}
+
+
+def _recognized(x: np.ndarray, arguments: Arguments) -> list[str] | None:
+    """The columns that equal those of `x` or, as after a change of units, have their ranks."""
+    tables = [table for table in map(as_table, arguments.tables.values()) if table]
+    columns = {name: as_numbers(column) for t in tables for name, column in zip(t.names, t.columns, strict=True)}
+    rows = slice(None, None, 1 + len(x) // _MATCHED_ROWS)
+    candidates = {name: a[rows] for name, a in columns.items() if a is not None and a.shape == x.shape[:1]}
+    for view in (np.float64, rankdata):
+        known = {view(column).tobytes(): name for name, column in candidates.items()}
+        names = [known.get(view(column).tobytes(), "") for column in x[rows].T]
+        if all(names) and len(set(names)) == len(names):
+            return names
+    # The model has mixed the columns, as in dividing each row by its norm.
+    same_shape = [name for name in arguments.columns.names if np.shape(arguments.arrays.get(name)) == x.shape]
+    return arguments.columns.names[same_shape[0]] if len(same_shape) == 1 else None
+
+
+def _by_site(x: Any, parts: tuple[Part, ...]) -> bool:
+    """Whether `x` has an entry for each site, as against being the rows or the columns of the only one."""
+    if len(parts) > 1 or not isinstance(x, Mapping):
+        return len(parts) > 1
+    return not (parts[0].event_shape and len(x) > 1 and as_table(x))

@@ -12,10 +12,9 @@ import numpy as np
 from sm_ppl.backends import Array, Backend
 from sm_ppl.densities.unnormalized import UnnormalizedBase, permitted
 from sm_ppl.supports import Box, Circular, Real, Support, parse_support
+from sm_ppl.supports.kinds import elementary, is_constraint, is_distribution
 
 Kind = Literal["param", "latent", "missing", "observed", "factor", "deterministic", "plate"]
-
-_WRAPPERS = {"ExpandedDistribution", "Independent", "MaskedDistribution"}
 
 
 class Plate(NamedTuple):
@@ -71,17 +70,21 @@ class Site:
     @property
     def base(self) -> Any:
         """The distribution under any masks, expansions and ``to_event``."""
-        return next(layer for layer in self.layers() if type(layer).__name__ not in _WRAPPERS)
+        return next(layer for layer in self.layers() if not _is_wrapper(layer))
 
     @property
     def unnormalized(self) -> bool:
         return any(isinstance(layer, UnnormalizedBase) for layer in self.layers())
 
     @property
+    def improper(self) -> bool:
+        return is_distribution(self.base, "ImproperUniform", keeping="log_prob")
+
+    @property
     def flat(self) -> bool:
         """Whether the site only declares a variable, leaving its density to a factor."""
         switched_off = any(getattr(layer, "_mask", None) is False for layer in self.layers())
-        return switched_off or type(self.base).__name__ == "ImproperUniform"
+        return switched_off or self.improper
 
     @property
     def event_shape(self) -> tuple[int, ...]:
@@ -104,12 +107,19 @@ class Site:
         ]
         return reduce(and_, masks) if masks else None
 
+    @property
+    def bounds(self) -> list[Array]:
+        """The bounds that the support declares."""
+        declared = self.base.declared_support if isinstance(self.base, UnnormalizedBase) else self.base.support
+        constraints = map(elementary, declared if isinstance(declared, list | tuple) else [declared])
+        ends = [getattr(each, end, None) for each in constraints for end in ("lower_bound", "upper_bound")]
+        return [end for end in ends if end is not None]
+
     def log_prob(self, backend: Backend, value: Array = None, masked: bool = True) -> Array:
         """The log density of `value`, or else of the site's own, without its scale."""
         xp, distribution = backend.xp, self.distribution if masked or self.mask is None else self.base
         value = self.value if value is None else value
-        # The hosts' densities are written for floats, even those of counts.
-        value = xp.astype(value, xp.int32) if "Categorical" in type(self.base).__name__ else backend.floating(value)
+        value = xp.astype(value, xp.int32) if self._takes_indices(backend) else backend.floating(value)
         with permitted(self.unnormalized):
             result = self.evaluate(distribution.log_prob, value)
         return xp.where(self.handler_mask, result, 0.0) if masked and self.handler_mask is not None else result
@@ -117,18 +127,41 @@ class Site:
     def support(self, backend: Backend, event_shape: tuple[int, ...]) -> Support:
         return _support(backend, self.base, event_shape)
 
+    def _takes_indices(self, backend: Backend) -> bool:
+        """Whether the density may index with its value. The hosts' others take floats, even those of counts."""
+        if self.kind == "factor" or self.unnormalized:
+            return False
+        if _is_categorical(self.distribution):
+            return True
+        # A user's own density gets integers where the user's data are integers, as it would from the host.
+        is_own = not self.base.log_prob.__module__.startswith(("torch.", "pyro.", "numpyro."))
+        whole = is_own and backend.xp.isdtype(self.value.dtype, "integral")
+        return whole and not is_constraint(self.base.support, "boolean") and not self.base.event_shape
+
+
+def _is_wrapper(distribution: Any) -> bool:
+    names = "ExpandedDistribution", "Independent", "MaskedDistribution"
+    return is_distribution(distribution, *names, keeping="log_prob")
+
+
+def _is_categorical(distribution: Any) -> bool:
+    """Whether it is categorical, or a wrapper or mixture of what is."""
+    inner = [getattr(distribution, name, None) for name in ("base_dist", "component_distribution")]
+    inner += getattr(distribution, "_component_distributions", [])
+    own = is_distribution(distribution, "Categorical", "CategoricalProbs", "CategoricalLogits")
+    return own or any(_is_categorical(each) for each in inner if each is not None)
+
 
 def _support(backend: Backend, distribution: Any, event_shape: tuple[int, ...]) -> Support:
     """The true support, where the hosts' own is wrong."""
-    name = type(distribution).__name__
-    if name in _WRAPPERS:
+    if _is_wrapper(distribution):
         return _support(backend, distribution.base_dist, event_shape)
     if isinstance(distribution, UnnormalizedBase):
         return parse_support(backend, distribution.declared_support, event_shape)
-    if name in ("VonMises", "SineBivariateVonMises", "SineSkewed"):
+    if is_distribution(distribution, "VonMises", "SineBivariateVonMises", "SineSkewed", keeping="support"):
         return Circular()
     declared = parse_support(backend, distribution.support, event_shape)
-    if name != "TransformedDistribution":
+    if not is_distribution(distribution, "TransformedDistribution", keeping="support"):
         return declared
     # It reports the range of its last transform, whatever comes before.
     inner = _support(backend, distribution.base_dist, event_shape)

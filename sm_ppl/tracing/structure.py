@@ -101,9 +101,7 @@ def _scored_sites(run: Run, sites: Names, data: Names) -> list[str]:
 
 
 def _is_used(run: Run, site: Site) -> bool:
-    return type(site.base).__name__ == "ImproperUniform" or bool(
-        _factors_of(run, Part(site.name, (), True, _argument_of(run, site.value)))
-    )
+    return site.improper or bool(_factors_of(run, Part(site.name, (), True, _argument_of(run, site.value))))
 
 
 def _same(run: Run, a: Array, b: Array) -> bool:

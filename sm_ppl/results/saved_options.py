@@ -1,0 +1,52 @@
+"""The options of `fit`, as a file keeps them."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from sm_ppl import objectives
+from sm_ppl.objectives import Denoising, Objective
+from sm_ppl.planning.options import Options
+from sm_ppl.tracing.structure import Selection
+
+
+def pack_options(
+    options: Options, numpy: Callable[[Any], np.ndarray]
+) -> tuple[dict[str, Any], dict[str, np.ndarray], list[str]]:
+    """The options as JSON and as arrays, and the names of those that hold code and so cannot be saved."""
+    sites, data = (names if isinstance(names, str | None) else list(names) for names in options.selection[:2])
+    objective = options.objective and _pack_objective(options.objective)
+    header = {"selection": {"sites": sites, "data": data}, "objective": objective}
+    header |= {name: np.asarray(getattr(options, name)).tolist() for name in ("calibration", "refine", "seed")}
+    arrays = {}
+    if options.clusters is not None:
+        # Only who is grouped with whom matters, and the labels themselves may be private.
+        labels = numpy(options.clusters)
+        arrays["clusters"] = pd.factorize(labels.ravel())[0].reshape(labels.shape)
+    return header, arrays, ["objective"] if options.objective and not objective else []
+
+
+def unpack_options(header: Mapping[str, Any], arrays: Mapping[str, Any], support: Any, model_kwargs: Any) -> Options:
+    settings = dict(header["objective"] or {})
+    return Options(
+        objective=getattr(objectives, settings.pop("name"))(**settings) if settings else None,
+        selection=Selection(**header["selection"], support=support),
+        clusters=arrays.get("clusters"),
+        calibration=header["calibration"],
+        refine=header["refine"],
+        model_kwargs=model_kwargs,
+        seed=header["seed"],
+    )
+
+
+def _pack_objective(objective: Objective) -> dict[str, Any] | None:
+    """Its class and the arguments that make it again, or None if it is the user's own or holds a function."""
+    kind = type(objective)
+    settings = {name: getattr(objective, name, None) for name in inspect.signature(kind).parameters}
+    if getattr(objectives, kind.__name__, None) is not kind or any(map(callable, settings.values())):
+        return None
+    settings = {"sigma": objective.sigmas} if isinstance(objective, Denoising) else settings
+    return {"name": kind.__name__, **{name: np.asarray(value).tolist() for name, value in settings.items()}}
