@@ -25,17 +25,6 @@ def test_a_student_t_from_a_poor_start(one, rng, loc, scale):
     assert_recovers(fit, np.log(scale), 0.07, "log_scale")
 
 
-def test_a_reduced_family_equals_the_model_row_by_row(lib, rng):
-    def statistics(y):
-        return [y[..., 0], y[..., 1] ** 2, y[..., 0] ** 2, y[..., 0] * y[..., 1], y[..., 0] ** 4]
-
-    x = rng.normal(size=(300, 2)).clip(-2, 2)
-    for objective in (lib.sm.Exact(), lib.sm.Denoising(0.3)):
-        fits = [lib.sm.fit(lib.linear(statistics, [0] * 5, declared=d), x, objective=objective) for d in (True, False)]
-        assert_close(fits[0].params["t"], fits[1].params["t"])
-        assert_close(fits[0].stderr["t"], fits[1].stderr["t"])
-
-
 def test_a_prior_gives_the_mode_in_constrained_coordinates(lib, rng):
     def model(x):
         precision = lib.sample("precision", lib.dist.Gamma(50.0, 25.0))

@@ -9,17 +9,19 @@ import pandas as pd
 from sm_ppl.api.base import Verb, bind_posterior
 from sm_ppl.api.rebinding import rebind, require_refittable
 from sm_ppl.errors import ScoreMatchingError, require_count
-from sm_ppl.estimation.stein import SteinTest, stein_test
-from sm_ppl.estimation.total import Loss, find_units
+from sm_ppl.estimation.dependence import row_units
+from sm_ppl.estimation.stein import SteinTest, covariance_at_size, stein_test
 from sm_ppl.normalizers.pointwise import log_likelihood
 from sm_ppl.normalizers.simulation import LogNormalizer, log_normalizer
 from sm_ppl.objectives import Objective
 from sm_ppl.planning.comparison import held_out_losses, rank
-from sm_ppl.planning.options import generator
+from sm_ppl.planning.options import Options, generator
+from sm_ppl.planning.planner import Planner
 from sm_ppl.progress import progress_bar
 from sm_ppl.results.arviz import groups_of, to_arviz, with_group
 from sm_ppl.results.fit import Fit
 from sm_ppl.results.labels import find_labels
+from sm_ppl.results.origin import Origin
 from sm_ppl.tracing.score_model import ScoreModel
 from sm_ppl.tracing.structure import Names
 
@@ -126,7 +128,7 @@ class Assessment(Verb):
             raise ScoreMatchingError("compare takes a dict of fits by name, such as {'normal': fit, 'quartic': other}.")
         seed, scores, first = int(generator(seed).integers(2**31)), {}, None
         with self._host.isolated(), progress_bar(progress, "compare", len(fits)) as bar:
-            bound = {name: rebind(self._host, fit, args) for name, fit in fits.items()}
+            bound = {name: rebind(self._engine("auto"), fit, args) for name, fit in fits.items()}
             refitted = {name: each.options for name, each in bound.items() if not each.fresh}
             clusters = next((each.clusters for each in refitted.values() if each.clusters is not None), None)
             for name in refitted:
@@ -143,10 +145,8 @@ class Assessment(Verb):
                         f"The fit {name!r} scores other data, or on another support, than the first, so their losses "
                         "cannot be compared. Fit all models to the same rows, with the same support."
                     )
-                units = find_units(run, structure.blocks, clusters)
-                scores[name], counts = held_out_losses(
-                    program, structure, options, objective, units, 0 if fresh else folds, seed
-                )
+                units = row_units(run, structure.blocks, clusters)
+                scores[name], counts = held_out_losses(program, options, objective, units, 0 if fresh else folds, seed)
                 bar.update()
         return rank(scores, counts)
 
@@ -168,13 +168,22 @@ class Assessment(Verb):
         SteinTest
             With ``statistic`` and ``pvalue``.
         """
-        if not isinstance(fit, Fit) or fit.history is not None:
+        if not isinstance(fit, Fit) or not isinstance(fit._origin, Origin) or fit.history is not None:
             raise ScoreMatchingError(
                 "goodness_of_fit takes a Fit with standard errors, since it must allow for the error of its "
                 "parameters. For a network use compare on held-out rows."
             )
-        rng = generator(seed)
-        with self._host.isolated():
-            program, structure, options, fresh = rebind(self._host, fit, args)
-            loss = Loss(program, structure, None, None if fresh else options.clusters, rng)
-            return stein_test(loss, program.start, rng)
+        host, origin = self._engine("auto"), fit._origin
+        with host.isolated():
+            program, _, options, fresh = rebind(host, fit, args)
+            options = Options(selection=options.selection, clusters=None if fresh else options.clusters)
+
+            def test() -> SteinTest:
+                planner, covariance = Planner(program, options), origin.covariance if fresh else None
+                planner.verify(program.start[None], "the Stein test")
+                if fresh and covariance is None:  # A file of format 1 gives only the number of its rows.
+                    rows = int(fit.description.split(" rows of ")[0].split()[-1])
+                    covariance = covariance_at_size(planner.function, program.start, rows)
+                return stein_test(planner.function, program.start, covariance, generator(seed))
+
+            return host.backend.plan.run(test)

@@ -1,43 +1,18 @@
 """The handling of arguments that the verbs share."""
 
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Collection, Mapping
+from typing import Any
 
 import numpy as np
 
 from sm_ppl.data.arguments import align_arguments
-from sm_ppl.data.streams import PILOT_ROWS, Stream
-from sm_ppl.errors import ScoreMatchingError, listed, require_choice
-from sm_ppl.estimation.streaming import Passes
-from sm_ppl.estimation.total import Loss
-from sm_ppl.objectives import Objective
-from sm_ppl.planning.options import Options, generator
+from sm_ppl.errors import ScoreMatchingError, listed
+from sm_ppl.planning.planner import for_one_call
 from sm_ppl.results.arviz import by_site, columns_of
-from sm_ppl.shortcuts import Plan
-from sm_ppl.tracing.batches import row_arrays
 from sm_ppl.tracing.host import Host
 from sm_ppl.tracing.program import Program, require_known
 from sm_ppl.tracing.score_model import ScoreModel
 from sm_ppl.tracing.structure import Structure, find_structure
-
-Result = TypeVar("Result")
-
-_MAX_KEPT = 20_000_000
-"""The most numbers of data that a result keeps, and that are taken all at once where passes fail."""
-
-
-class Bound(NamedTuple):
-    """A program on its rows or, with `passes`, on a sample of them. `whole` has them all, if they fit."""
-
-    program: Program
-    structure: Structure
-    passes: Passes | None
-    whole: Program | None
-
-    def loss(self, options: Options) -> tuple[Loss, np.random.Generator]:
-        rng = generator(options.seed)
-        return Loss(self.program, self.structure, options.objective, options.clusters, rng, None, self.passes), rng
 
 
 class Verb:
@@ -50,8 +25,7 @@ class Verb:
         return model
 
     def _engine(self, engine: str) -> Host:
-        require_choice("engine", engine, ("auto", *self._host.backend.routes, "eager"))
-        return replace(self._host, backend=replace(self._host.backend, engine=engine, plan=Plan()))
+        return for_one_call(self._host, engine)
 
 
 def bind(host: Host, model: Any, args: Any, kwargs: Any, params: Any, init: Any) -> Program:
@@ -110,38 +84,3 @@ def bind_posterior(
     if not draws:
         raise ScoreMatchingError("The posterior holds no latent site of this model. For fixed parameters use sample.")
     return program, structure, draws
-
-
-def over_rows(
-    host: Host,
-    model: Any,
-    args: Any,
-    bind: Callable[[Any], Program],
-    options: Options,
-    work: Callable[[Bound], Result],
-) -> Result:
-    """Do `work` in passes over the rows where they are many and the model allows, and else on all at once."""
-    stream, selection = Stream(host.backend, args), options.selection
-    if stream.is_long:
-        try:
-            objective = options.objective
-            noisy = isinstance(objective, Objective) and np.prod(objective.noise_shape(1, 1))
-            if options.refine or options.clusters is not None or noisy or not isinstance(options.calibration, str):
-                raise ScoreMatchingError(
-                    "Data that is read in passes takes no refine=, clusters=, number for calibration=, Sliced or "
-                    "Denoising. Pass a part of it that fits in memory."
-                )
-            program = bind(stream.sample(PILOT_ROWS))
-            structure = find_structure(program, *selection)
-            if len(names := list(row_arrays(program, structure))) != stream.columns:
-                raise ScoreMatchingError(
-                    "Data that is read in passes needs a model that takes any number of rows, on the first axis of its "
-                    "positional arguments, and treats each alone: with no other likelihood, and no sum over rows."
-                )
-            whole = bind(stream.sample()) if stream.in_memory and stream.numbers <= _MAX_KEPT else None
-            return work(Bound(program, structure, Passes(program, stream, names), whole))
-        except ScoreMatchingError:
-            if not stream.in_memory or stream.numbers > _MAX_KEPT:
-                raise
-    program = bind(stream.sample())
-    return work(Bound(program, find_structure(program, *selection), None, program))

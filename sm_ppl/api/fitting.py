@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from sm_ppl.api.base import Bound, Verb, bind, over_rows
+from sm_ppl.api.base import Verb, bind
 from sm_ppl.api.training import fit_by_minibatch, fit_network
-from sm_ppl.data.streams import Stream
+from sm_ppl.data.batches import Data
 from sm_ppl.errors import recovering, warn
 from sm_ppl.estimation.minibatches import Schedule
 from sm_ppl.objectives import Objective
 from sm_ppl.planning.estimate import estimate
 from sm_ppl.planning.options import Options
+from sm_ppl.planning.planner import Planner, planned
 from sm_ppl.progress import progress_bar
 from sm_ppl.results.fit import Fit
 from sm_ppl.results.labels import find_labels
@@ -117,20 +118,21 @@ class Fitting(Verb):
         )
         host, schedule = self._engine(engine), Schedule(optimizer, batch_size, num_steps, checkpoint)
 
-        def bind_to(args: Any) -> Program:
-            return bind(host, model, args, model_kwargs, params, init)
+        def bind_to(args: Any, kwargs: Any) -> Program:
+            return bind(host, model, args, kwargs, params, init)
 
-        def work(bound: Bound) -> Fit:
-            if schedule == Schedule() and sum(parameter.layer for parameter in bound.program.parameters) < 2:
-                return _estimate(bound, options)
-            program = bound.whole or bind_to(Stream(host.backend, args).sample())
-            return fit_by_minibatch(program, bound.structure, schedule, options)
+        def work(planner: Planner) -> Fit:
+            if schedule == Schedule() and sum(parameter.layer for parameter in planner.program.parameters) < 2:
+                return _estimate(planner)
+            return fit_by_minibatch(planner, schedule)
 
         with host.backend.placed(args):
-            if isinstance(model, Network):
-                return fit_network(host, model, Stream(host.backend, args).sample(), schedule, options)
             with host.isolated():
-                found = over_rows(host, model, args, bind_to, options, work)
+                rows = Data.open(host.backend, args, model_kwargs)
+            if isinstance(model, Network):
+                return fit_network(host, model, rows, schedule, options)
+            with host.isolated():
+                found = planned(rows, bind_to, options, work)
             # Outside the host's isolation, where arrays take the user's own precision.
             params, stderr = (
                 {name: host.backend.export(v) for name, v in d.items()} for d in (found.params, found.stderr)
@@ -140,8 +142,8 @@ class Fitting(Verb):
         return replace(found, params=params, stderr=stderr)
 
 
-def _estimate(bound: Bound, options: Options) -> Fit:
-    program, backend = bound.program, bound.program.backend
+def _estimate(planner: Planner) -> Fit:
+    program, backend, options = planner.program, planner.backend, planner.options
     points: list[np.ndarray] = []
 
     def so_far(_: None) -> dict[str, np.ndarray] | None:
@@ -153,11 +155,12 @@ def _estimate(bound: Bound, options: Options) -> Fit:
         bar.update()
 
     with recovering(so_far), progress_bar(options.progress, "fit") as bar:
-        loss, rng = bound.loss(options)
-        found = estimate(loss, options.calibration, options.refine, rng, tick)
+        found = estimate(planner, tick)
         point, labels = backend.array(found.point), find_labels(program.probe(0))
-        flaw = find_flaw(program.at(point), bound.structure)
+        flaw = find_flaw(program.at(point), planner.structure)
     entries = [entry for name, value in found.values.items() for entry in labels.entries(name, value.shape)]
-    origin = Origin((bound.whole or program).at(point), bound.structure, options, bound.whole is not None)
-    facts = found.values, found.stderr, True, found.calibration, loss.describe(), flaw
-    return Fit(*facts, history=None, _origin=origin, _entries=entries)
+    origin = Origin(
+        (planner.whole or program).at(point), planner.structure, options, planner.whole is not None, found.covariance
+    )
+    facts = found.values, found.stderr, True, found.calibration, planner.function.description, flaw
+    return Fit(*facts, history=None, plan=str(planner.plan), _origin=origin, _entries=entries)

@@ -6,20 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from sm_ppl.api.base import Bound, Verb, bind, bind_trained, over_rows
+from sm_ppl.api.base import Verb, bind, bind_trained
+from sm_ppl.data.batches import Data
 from sm_ppl.errors import ScoreMatchingError, recovering, require_choice, require_count
 from sm_ppl.objectives import Objective
 from sm_ppl.planning.options import Options, generator
-from sm_ppl.planning.planner import calibrate
+from sm_ppl.planning.planner import Planner, planned
 from sm_ppl.progress import progress_bar
 from sm_ppl.results.arviz import dataset, stored_name, to_arviz
 from sm_ppl.results.diagnostics import diagnose
 from sm_ppl.results.labels import Labels, find_labels
-from sm_ppl.samplers.run import Draws, Sampling
+from sm_ppl.samplers.chains import Draws
+from sm_ppl.samplers.run import Sampling
 from sm_ppl.surrogates.matched import Calibrated
 from sm_ppl.surrogates.posterior import Posterior
-from sm_ppl.surrogates.refine import refined
-from sm_ppl.tracing.draws import guide_draws, require_room_for, site_values
+from sm_ppl.tracing.draws import guide_draws, notable, require_room_for, site_values
 from sm_ppl.tracing.program import Program
 from sm_ppl.tracing.structure import Names, Selection, Structure, find_structure
 
@@ -73,7 +74,7 @@ class Posteriors(Verb):
         -------
         arviz.InferenceData or xarray.DataTree
             With ``posterior``, ``sample_stats`` and ``observed_data``. The posterior's attributes record the
-            calibration, the engine and the diagnostics.
+            calibration, the plan, the engine and the diagnostics.
 
         Warns
         -----
@@ -93,43 +94,15 @@ class Posteriors(Verb):
             progress,
         )
         require_choice("method", method, ("nuts", "mala"))
-        host, plan = (
-            self._engine(engine),
-            Sampling(method, num_samples, num_warmup, num_chains, progress, target_accept),
-        )
+        host = self._engine(engine)
+        sampling = Sampling(method, num_samples, num_warmup, num_chains, progress, target_accept)
 
-        def bind_to(args: Any) -> Program:
-            return _with_latents(bind_trained(host, model, args, model_kwargs, params, init=init))
-
-        def prepare(bound: Bound) -> tuple[Bound, Posterior, np.random.Generator]:
-            require_room_for((bound.whole or bound.program).probe(0), num_chains * num_samples)
-            loss, rng = bound.loss(options)
-            energy = refined(loss, rng, tick) if refine else calibrate(loss, calibration, tick)
-            return bound, Posterior(loss, energy, jacobian=True), rng
-
-        def tick(_: np.ndarray) -> None:
-            bar.update()
-
-        def groups_of(draws: Draws, calibrated: str) -> dict[str, Any]:
-            points = {"point": draws.positions.reshape(-1, len(program.start))}
-            values = site_values(program, lambda draw: program.at(draw["point"]), points)
-            attrs = {"method": method, "engine": draws.route, "calibration": calibrated}
-            attrs["objective"] = posterior.loss.describe()
-            if bound.whole:
-                return _groups(program, bound.structure, values, len(draws.positions), **attrs)
-            # What has a value for each row is known only for a sample of them.
-            values = {name: v for name, v in values.items() if len(posterior.loss.units[0]) not in v.shape[1:]}
-            return _groups(program, bound.structure, values, len(draws.positions), **attrs) | {
-                "observed_data": dataset({}, Labels())
-            }
+        def bind_to(args: Any, kwargs: Any) -> Program:
+            return _with_latents(bind_trained(host, model, args, kwargs, params, init=init))
 
         with host.backend.placed(args), host.isolated():
-            with recovering(lambda _: None), progress_bar(progress, "calibration") as bar:
-                bound, posterior, rng = over_rows(host, model, args, bind_to, options, prepare)
-            program = bound.whole or bound.program
-            with recovering(lambda draws: draws and to_arviz(groups_of(draws, posterior.calibration.method))):
-                draws, calibrated = posterior.settle(lambda each: each.sample(plan, rng))
-            groups = groups_of(draws, calibrated)
+            rows = Data.open(host.backend, args, model_kwargs)
+            groups, draws, program = planned(rows, bind_to, options, partial(_posterior, sampling))
         latents = groups["posterior"][[stored_name(parameter.name) for parameter in program.parameters]]
         groups["posterior"].attrs.update(diagnose(latents, draws.stats["diverging"]))
         return to_arviz({**groups, "sample_stats": dataset(draws.stats, Labels())})
@@ -231,23 +204,48 @@ class Posteriors(Verb):
     def _matched(self, model: Any, args: Any, options: Options, engine: str) -> Calibrated:
         host = self._engine(engine)
 
-        def work(bound: Bound) -> Calibrated:
-            energy = calibrate(bound.loss(options)[0], options.calibration, lambda _: bar.update())
-            if not bound.whole:
+        def bind_to(args: Any, kwargs: Any) -> Program:
+            return bind(host, model, args, kwargs, options.params, options.init)
+
+        def work(planner: Planner) -> Calibrated:
+            if planner.whole is None:
                 raise ScoreMatchingError("score_matched needs data that fits in memory. Use sample_posterior.")
-            return Calibrated(bound.whole, bound.structure, energy, "Call score_matched again with the new ones.")
+            surrogate = planner.settled(lambda _: bar.update())
+            return Calibrated(
+                planner.whole, planner.structure, surrogate, "Call score_matched again with the new ones."
+            )
 
         with host.backend.placed(args), host.isolated(), progress_bar(options.progress, "calibration") as bar:
-            matched = over_rows(
-                host,
-                model,
-                args,
-                lambda args: bind(host, model, args, options.model_kwargs, options.params, options.init),
-                options,
-                work,
-            )
+            matched = planned(Data.open(host.backend, args, options.model_kwargs), bind_to, options, work)
         matched.rebuild = partial(self._matched, model, args, options, engine)
         return matched
+
+
+def _posterior(sampling: Sampling, planner: Planner) -> tuple[dict[str, Any], Draws, Program]:
+    """The posterior's groups for ArviZ, its draws, and the program that they are of."""
+    program = planner.whole or planner.program
+    require_room_for(program.probe(0), sampling.num_chains * sampling.num_samples)
+    with recovering(lambda _: None), progress_bar(sampling.progress, "calibration") as bar:
+        surrogate = planner.surrogate(lambda _: bar.update())
+
+    def groups_of(draws: Draws) -> dict[str, Any]:
+        points = {"point": draws.positions.reshape(-1, len(program.start))}
+        values = site_values(program, lambda draw: program.at(draw["point"]), points)
+        attrs = {"method": sampling.method, "engine": draws.route, "calibration": surrogate.method}
+        attrs |= {"objective": planner.function.description, "plan": str(planner.plan)}
+        if planner.whole:
+            return _groups(program, planner.structure, values, len(draws.positions), **attrs)
+        # What has a value for each row is known only for a sample of them.
+        values = {name: v for name, v in values.items() if len(planner.function.terms[0].sample.x) not in v.shape[1:]}
+        groups = _groups(program, planner.structure, values, len(draws.positions), **attrs)
+        return groups | {"observed_data": dataset({}, Labels())}
+
+    with recovering(lambda draws: draws and to_arviz(groups_of(draws))):
+        posterior = Posterior(planner.structure, surrogate, jacobian=True)
+        draws, surrogate = posterior.settle(lambda each: each.sample(sampling, planner.rng))
+    points = draws.positions.reshape(-1, len(program.start))
+    planner.verify(points[notable({"point": points})], surrogate.summary)
+    return groups_of(draws), draws, program
 
 
 def _with_latents(program: Program) -> Program:

@@ -1,27 +1,28 @@
 """What ``ScoreMatchingLoss`` does in either host."""
 
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from sm_ppl.data.arguments import Arguments, positional_names
+from sm_ppl.data.batches import Data
 from sm_ppl.errors import ScoreMatchingError, require_count
-from sm_ppl.estimation.minimum import find_minimum
 from sm_ppl.estimation.sandwich import find_sandwich
 from sm_ppl.estimation.terms import Term
-from sm_ppl.estimation.total import Loss, require_all_rows
 from sm_ppl.objectives import Objective, choose_objective
-from sm_ppl.planning.checks import checked_terms
+from sm_ppl.planning.checks import trainable_terms
 from sm_ppl.planning.options import Options
-from sm_ppl.planning.planner import calibrate
+from sm_ppl.planning.planner import Planner, for_one_call, require_estimable
 from sm_ppl.supports import Scales
-from sm_ppl.surrogates.adjusted import Adjusted
 from sm_ppl.surrogates.guards import alike, same_bounds, unchanged
 from sm_ppl.surrogates.matched import Calibrated, Direct, Matched
+from sm_ppl.tracing.densities import ModelDensity
 from sm_ppl.tracing.host import Host
 from sm_ppl.tracing.program import Program
-from sm_ppl.tracing.structure import Names, Structure, find_structure
+from sm_ppl.tracing.structure import Names, Selection, Structure, find_structure
+from sm_ppl.tracing.validation import require_all_rows
 
 _REMEDY = "Pass all the data as full_args=(...) to ScoreMatchingLoss."
 
@@ -64,30 +65,26 @@ class ScoreMatchingLossBase:
         clusters: Any = None,
     ) -> None:
         require_count("num_particles", num_particles)
-        Options(calibration=calibration)
+        self.options = Options(objective, Selection(sites, data, support), clusters=clusters, calibration=calibration)
         if not isinstance(full_args, tuple | list | None):
             raise ScoreMatchingError("full_args must be a tuple of the model's arguments, such as (x,).")
         super().__init__(num_particles=num_particles)  # type: ignore[call-arg]
-        self.objective, self.calibration, self.full_args, self.clusters = (
-            objective,
-            calibration,
-            full_args,
-            clusters,
-        )
-        self._selection = sites, data, support
+        self.full_args = full_args
         self._matched: Matched | None = None
 
     def matched(self, model: Any, args: Any, kwargs: Any) -> Matched:
         """The model whose ELBO this loss is."""
         if self._matched is None or self._matched.program.model != model:
+            self.host = for_one_call(self.host)
             with self.host.isolated():
                 args = args if self.full_args is None else self.full_args
                 given = positional_names(model, len(args))
-                self._matched = self._prepare(model, args, {k: v for k, v in kwargs.items() if k not in given})
+                others = {name: value for name, value in kwargs.items() if name not in given}
+                self._matched = self.host.backend.plan.run(partial(self._prepare, model, args, others))
         return self._matched
 
     def _prepare(self, model: Any, args: Any, kwargs: Any) -> Matched:
-        backend, rng = self.host.backend, np.random.default_rng(0)
+        backend = self.host.backend
         given = Arguments.read(backend, model, args, kwargs)
         if any(map(backend.is_traced, given.arrays.values())):
             return self._prepare_blind(model, given)
@@ -97,23 +94,24 @@ class ScoreMatchingLossBase:
             whole = True
         except ScoreMatchingError as error:
             program, structure, whole = *self._bind_batch(model, args, kwargs, error), False
-        if not program.parameters:
-            raise ScoreMatchingError("The model has nothing to estimate. Give it a param site or a latent site.")
-        latent, weight, batches = program.flags("latent").any(), self.calibration, self.full_args is not None
-        if latent and self.calibration in ("auto", "sandwich"):
+        require_estimable(program.probe(0))
+        options, weight, batches = self.options, self.options.calibration, self.full_args is not None
+        latent, tempered = program.flags("latent").any(), weight == "temperature"
+        if latent and weight in ("auto", "sandwich"):
             if not whole:
                 raise ScoreMatchingError(f"A posterior cannot be calibrated on one batch of the rows. {_REMEDY}")
-            loss = Loss(program, structure, self.objective, self.clusters, rng)
             return Calibrated(
-                program, structure, calibrate(loss, self.calibration, lambda _: None), self._remedy, batches
+                program, structure, Planner(program, options).settled(lambda _: None), self._remedy, batches
             )
-        if latent and self.calibration == "temperature":
-            loss = Loss(program, structure, self.objective, self.clusters, rng)
-            weight = Adjusted(loss, find_sandwich(loss, find_minimum(loss, lambda _: None), "temperature")).temperature
-        terms = checked_terms(program, structure, self.objective, rng)
+        if latent and tempered:
+            planner = Planner(program, options)
+            minimum = planner.minimum(lambda _: None)
+            weight = find_sandwich(planner.function, minimum, "temperature").temperature
+            planner.verify(minimum.point[None], "score matching, at one temperature")
+        terms = trainable_terms(program, structure, options, Data(backend))[0]
         direct = Direct(program, structure, terms, 1.0 if isinstance(weight, str) else float(weight))
-        scaled, tempered = any(term.objective.uses_scales for term in terms), self.calibration == "temperature"
-        if self._selection[2] is None:
+        scaled = any(term.objective.uses_scales for term in terms)
+        if options.selection.support is None:
             direct.check = same_bounds(program, structure, self._remedy)
         if latent and ((tempered and batches) or (whole and not batches and (tempered or scaled))):
             # The loss's size sets the posterior's width, so it must be measured on the data in hand.
@@ -133,7 +131,7 @@ class ScoreMatchingLossBase:
 
     def _bind(self, model: Any, args: Any, kwargs: Any, subsample: bool = False) -> tuple[Program, Structure]:
         program = Program.bind(self.host, model, args, kwargs, subsample=subsample)
-        return program, find_structure(program, *self._selection)
+        return program, find_structure(program, *self.options.selection)
 
     def _bind_batch(self, model: Any, args: Any, kwargs: Any, error: Exception) -> tuple[Program, Structure]:
         """For a model that is handed one batch, and whose plates only say how many rows there are in all."""
@@ -153,13 +151,17 @@ class ScoreMatchingLossBase:
             }
             args, kwargs = given.with_arrays(stand_ins).filled()
             program, structure = self._bind(model, args, kwargs, subsample=True)
-            objectives = [choose_objective(self.objective, block) for block in structure.blocks]
-            weight = self.calibration if program.flags("latent").any() or not isinstance(self.calibration, str) else 1.0
+            objectives = [choose_objective(self.options.objective, block) for block in structure.blocks]
+            weight = (
+                self.options.calibration
+                if program.flags("latent").any() or not isinstance(self.options.calibration, str)
+                else 1.0
+            )
             if not isinstance(weight, str) and not any(objective.uses_scales for objective in objectives):
                 run = program.probe(0)
                 terms = [
-                    Term(run, *each, Scales(*np.ones((3, each[0].width))), None)
-                    for each in zip(structure.blocks, objectives, strict=True)
+                    Term(ModelDensity(run, block), objective, Scales(*np.ones((3, block.width))))
+                    for block, objective in zip(structure.blocks, objectives, strict=True)
                 ]
                 return Direct(program, structure, terms, float(weight))
         raise ScoreMatchingError(

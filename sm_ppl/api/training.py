@@ -1,5 +1,6 @@
 """What `fit` does with a network."""
 
+import hashlib
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -7,35 +8,40 @@ from typing import Any
 
 import numpy as np
 
+from sm_ppl.data.batches import BATCH_ROWS, Data
 from sm_ppl.errors import ScoreMatchingError, recovering, warn
-from sm_ppl.estimation.minibatches import NUM_STEPS, Problem, Progress, Schedule, train
+from sm_ppl.estimation.minibatches import BATCH_SIZE, NUM_STEPS, Problem, Progress, Schedule, train
 from sm_ppl.estimation.terms import describe
 from sm_ppl.planning.networks import network_problem, program_problem, standardized
 from sm_ppl.planning.options import Options
+from sm_ppl.planning.planner import Planner
 from sm_ppl.progress import progress_bar
 from sm_ppl.results.fit import Fit, history_table
 from sm_ppl.results.origin import Origin
-from sm_ppl.results.storage import digest, read, write
+from sm_ppl.results.storage import read, write
 from sm_ppl.results.training import shown
 from sm_ppl.tracing.host import Host
 from sm_ppl.tracing.network import Network
-from sm_ppl.tracing.program import Program
-from sm_ppl.tracing.structure import Structure
 from sm_ppl.tracing.tails import find_flaw, find_impropriety
 
 
-def fit_network(host: Host, model: Network, args: Any, schedule: Schedule, options: Options) -> Fit:
+def fit_network(host: Host, model: Network, data: Data, schedule: Schedule, options: Options) -> Fit:
     unused = options.refine or any(
         each is not None for each in (*options.selection, options.init, options.params, options.clusters)
     )
-    if len(args) != 1 or unused:
+    if len(data.call[0]) != 1 or unused:
         raise ScoreMatchingError(
             "A network is fitted to one array of real-valued rows, without sites=, data=, support=, init=, params=, "
             "clusters= or refine=. For another support, call the network inside an Unnormalized."
         )
-    x = model.rows(args[0])
-    network, objective = standardized(shown(model, args[0], x), x, options.objective)
-    description = describe(objective, len(x), ["x"])
+    data = data.unsharded()
+    long = None if data.fits_in_memory else data
+    if long and (missing := long.first_missing()) is not None:
+        raise ScoreMatchingError(f"Site 'x' has a missing or infinite value in row {missing}. Drop such rows.")
+    [given], _ = long.pilot() if long else data.whole()
+    x = model.rows(given)
+    network, objective = standardized(shown(model.changed(host=host), given, x), x, options.objective)
+    description = describe(objective, network.block, long.rows if long else len(x))
 
     def finish(now: Progress) -> Fit:
         trained = network.changed({name: host.backend.array(w, network.like) for name, w in now.best.items()})
@@ -44,20 +50,25 @@ def fit_network(host: Host, model: Network, args: Any, schedule: Schedule, optio
         flaw = f"Site 'x' has a fitted density that cannot be normalized: {reason}." if reason else None
         return _result(now, trained.weights, description, flaw, trained)
 
-    fit = _run(host, network_problem(network, x, objective), schedule, description, finish, options)
+    fit = host.backend.plan.run(
+        lambda: _run(host, network_problem(network, x, objective, long), schedule, description, finish, options)
+    )
     if fit.flaw:
         warn(f"{fit.flaw} Its score stands, but it cannot be sampled. sm.EnergyMLP has a tail that always can.")
     return fit
 
 
-def fit_by_minibatch(program: Program, structure: Structure, schedule: Schedule, options: Options) -> Fit:
-    backend = program.backend
-    problem, description = program_problem(program, structure, options.objective)
+def fit_by_minibatch(planner: Planner, schedule: Schedule) -> Fit:
+    program, structure, options, backend = planner.program, planner.structure, planner.options, planner.backend
+    problem, description, verify = program_problem(planner, schedule.batch_size or BATCH_SIZE)
 
     def finish(now: Progress) -> Fit:
-        run = program.at(backend.array(now.best["point"]))
+        verify(now.best["point"])
+        point = backend.array(now.best["point"])
+        run = (planner.whole or program).at(point)
         values = {name: backend.numpy(value) for name, value in run.values.items()}
-        return _result(now, values, description, find_flaw(run, structure), Origin(run, structure, options))
+        origin = Origin(run, structure, options, planner.whole is not None)
+        return _result(now, values, description, find_flaw(program.at(point), structure), origin)
 
     return _run(program.host, problem, schedule, description, finish, options)
 
@@ -91,7 +102,7 @@ def _run(
     path, seed, now = schedule.checkpoint, options.seed, Progress()
     settings = [description, schedule.batch_size, schedule.num_steps, schedule.optimizer is None, seed]
     shapes = {name: list(value.shape) for name, value in problem.weights.items()}
-    header = {"kind": "checkpoint", "settings": settings, "shapes": shapes, "data": digest(problem.arrays)}
+    header = {"kind": "checkpoint", "settings": settings, "shapes": shapes, "data": path and _digest(problem)}
     seed = int(np.random.default_rng().integers(2**31)) if seed is None else seed
     if path is not None and Path(path).exists():
         saved, groups = read(path, "checkpoint")
@@ -115,4 +126,14 @@ def _run(
         recovering(lambda _: replace(finish(now), converged=False) if now.best else None),
         progress_bar(options.progress, "training", schedule.num_steps or NUM_STEPS) as bar,
     ):
-        return finish(train(host.backend, problem, schedule, seed, now, report))
+        return replace(finish(train(host.backend, problem, schedule, seed, now, report)), plan=str(host.backend.plan))
+
+
+def _digest(problem: Problem) -> str:
+    """Of each array's name and bytes, by which a checkpoint knows its data."""
+    state = hashlib.sha256()
+    for name in problem.take(np.arange(1)):
+        state.update(name.encode())
+        for index in np.array_split(np.arange(problem.rows), -(-problem.rows // BATCH_ROWS)):
+            state.update(problem.take(index)[name].tobytes())
+    return state.hexdigest()

@@ -112,6 +112,10 @@ class Backend(ABC):
         """Map over the first axis of every argument."""
 
     @abstractmethod
+    def degree(self, function: Function, x: Array) -> float:
+        """A bound on the polynomial degree of `function`, from its operations. It may raise `Unsupported`."""
+
+    @abstractmethod
     def logsumexp(self, x: Array) -> Array:
         """Over the last axis."""
 
@@ -197,10 +201,10 @@ class Backend(ABC):
         return lambda *args: self.value_and_grad(function)(*args)[1]
 
     def on_numpy(self, compiled: Function) -> Function:
-        """Give NumPy inputs and outputs to a function that returns an array or a tuple of them."""
+        """Give NumPy inputs and outputs to a function of arrays. An input that is a tuple is passed as it is."""
 
         def call(*args: Any) -> Any:
-            result = compiled(*map(self.feed, args))
+            result = compiled(*(arg if isinstance(arg, tuple) else self.feed(arg) for arg in args))
             return tuple(map(self.numpy, result)) if isinstance(result, tuple) else self.numpy(result)
 
         return call

@@ -12,6 +12,7 @@ from jax.experimental.multihost_utils import process_allgather
 
 from sm_ppl.backends import Array, Backend, Function
 from sm_ppl.backends.jax_cache import Shared
+from sm_ppl.backends.jax_degree import degrees
 from sm_ppl.backends.jax_laplacian import laplacian
 from sm_ppl.backends.jax_training import JaxDescent, open_module
 
@@ -107,6 +108,9 @@ class Jax(Backend):
 
     def vmap(self, function: Function) -> Function:
         return jax.vmap(function)
+
+    def degree(self, function: Function, x: Array) -> float:
+        return max(degrees(jax.make_jaxpr(function)(x).jaxpr, [1]))
 
     def logsumexp(self, x: Array) -> Array:
         return jax.nn.logsumexp(x, -1)

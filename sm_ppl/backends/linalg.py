@@ -34,12 +34,12 @@ class Columns:
 
         self._batch, self._most = backend.on_numpy(backend.compile(batch)), max(1, BUDGET // cost)
 
-    def __call__(self, point: np.ndarray, *rest: np.ndarray) -> tuple[np.ndarray, Any]:
+    def __call__(self, point: np.ndarray, *rest: Any) -> tuple[np.ndarray, Any]:
         """One row for each coordinate of `point`, and the extra value."""
         results = list(self.batches(point, *rest))
         return np.concatenate([rows for _, rows, _ in results]), results[0][2]
 
-    def batches(self, point: np.ndarray, *rest: np.ndarray) -> Iterator[tuple[slice, np.ndarray, Any]]:
+    def batches(self, point: np.ndarray, *rest: Any) -> Iterator[tuple[slice, np.ndarray, Any]]:
         """The same piece by piece, each after the coordinates that it is for."""
         count = len(point)
         size = -(-count // -(-count // self._most))
@@ -48,21 +48,25 @@ class Columns:
             yield slice(first, first + size), rows[: count - first], extra
 
 
-def gram_columns(backend: Backend, features: Function, cost: int, keep: bool = True) -> Columns:
-    """F' F, where F is the Jacobian of ``features(point, *rest)``, and with `keep` the features too."""
+def gram_columns(backend: Backend, features: Function, cost: int) -> Columns:
+    """F' F, where F is the Jacobian of ``features(point, *rest)``, and the features' squared norm."""
 
     def linearized(point: Array, *rest: Array) -> tuple[Function, Array]:
         values, pull = backend.vjp(lambda p: features(p, *rest), point)
         push = backend.vjp(pull, values)[1]
-        return lambda direction: pull(push(direction)), values if keep else point
+        return lambda direction: pull(push(direction)), values @ values
 
     return Columns(backend, linearized, cost)
 
 
 def hessian(backend: Backend, function: Function, cost: int) -> Function:
-    """The Hessian of a scalar function, as a function of NumPy points."""
-    columns = Columns(backend, lambda point: backend.vjp(backend.grad(function), point)[::-1], cost)
-    return lambda point: symmetric(columns(point)[0])
+    """The Hessian of a scalar ``function(point, *rest)``, as a function of NumPy points."""
+
+    def linearized(point: Array, *rest: Array) -> tuple[Function, Array]:
+        return backend.vjp(lambda p: backend.grad(function)(p, *rest), point)[::-1]
+
+    columns = Columns(backend, linearized, cost)
+    return lambda *args: symmetric(columns(*args)[0])
 
 
 def symmetric(matrix: np.ndarray) -> np.ndarray:

@@ -10,8 +10,9 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 from sm_ppl.backends import Array, Backend, Function
+from sm_ppl.backends.torch_degree import degree
 from sm_ppl.backends.torch_dtypes import Promote
-from sm_ppl.backends.torch_graph import Traced
+from sm_ppl.backends.torch_graph import Traced, trace
 from sm_ppl.backends.torch_laplacian import laplacian
 from sm_ppl.backends.torch_loops import Loop, stack
 from sm_ppl.backends.torch_training import TorchDescent, open_module
@@ -106,6 +107,10 @@ class Torch(Backend):
                 return stack([function(*tree_map(lambda x, i=i: x[i], args)) for i in items])
 
         return mapped
+
+    def degree(self, function: Function, x: Array) -> float:
+        with torch.no_grad():
+            return degree(trace(function, (x,)))
 
     def logsumexp(self, x: Array) -> Array:
         return torch.logsumexp(x, -1)

@@ -41,6 +41,9 @@ class UnnormalizedBase:
     """
 
     backend: ClassVar[Backend]
+    # A network sets these: whether more than its derivatives is known, and its log density at each row's sigma.
+    has_values = True
+    at_noise: Function | None = None
 
     def __init__(self, log_density: Function, *, support: Any = None, event_shape: Any = ()) -> None:
         if not callable(log_density):

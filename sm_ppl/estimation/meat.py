@@ -5,11 +5,19 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from sm_ppl.errors import Uncalibrated
-from sm_ppl.estimation.total import Loss
+from sm_ppl.backends import Function
+
+FEW_ROWS = 4
+"""Rows for a parameter at or below which the gradients say little of their own covariance."""
 
 _PLENTY = 25
 """Rows for each parameter past which their leverage is negligible, unless some direction rests on a few."""
+
+_MAX_INFLUENCE = 0.25
+"""The largest share of any direction's variance that one unit may hold without a correction."""
+
+_MAX_MEAN_LEVERAGE = 0.6
+_RANK_TOLERANCE = 1e-14
 
 
 class Meat(NamedTuple):
@@ -20,54 +28,71 @@ class Meat(NamedTuple):
     freedom: float
 
 
-def find_meat(loss: Loss, anchor: np.ndarray, root: np.ndarray, centre: np.ndarray, method: str) -> Meat:
-    gradients = loss.unit_gradients(anchor, root @ centre + 0.0) @ root
-    count, rank = gradients.shape
-    method, automatic = "sandwich" if method == "auto" else method, method == "auto"
-    few = Uncalibrated(
-        f"{loss.label}: too few rows or clusters, {count}, to judge the error of {rank} parameters. Use more "
-        "rows, or hold some parameters with params=."
-    )
-    if count < 3 or (count <= rank + 1 and (loss.clustered or (method == "sandwich" and not automatic))):
-        raise few
-    values, vectors = np.linalg.eigh(gradients.T @ gradients)
-    if (
-        count >= _PLENTY * rank
-        and values[0] > 1e-14 * values[-1]
-        and (np.square(gradients @ vectors) @ (1 / values)).max() < 0.25
-    ):
-        return Meat(gradients.T @ gradients * count / (count - rank), method, count / rank)
+def find_meat(fold: Function, method: str, clustered: bool) -> Meat | None:
+    """HC1 where units are plenty, and otherwise HC2 (MacKinnon and White, 1985), shrunk if `method` is "auto".
 
-    # Fitting shrinks a unit's gradient by its leverage, as it shrinks a residual.
-    lengths = np.linalg.norm(gradients, axis=1, keepdims=True)
-    leverage = loss.leverage(anchor, gradients / np.maximum(lengths, 1e-150) @ root.T)
-    if leverage.mean() > 0.6 or not values[-1] > 0:
-        raise few
-    gradients = gradients / np.sqrt(1 - np.minimum(leverage, 0.99))[:, None]
-    matrix = gradients.T @ gradients
+    Parameters
+    ----------
+    fold : callable
+        Adds up ``function(copies, gradients, leverages)`` over the independent units, as `Data.fold` does.
+        `leverages` is called only where they are needed.
+
+    Returns
+    -------
+    Meat or None
+        None if there are too few units.
+    """
+    method, automatic = "sandwich" if method == "auto" else method, method == "auto"
+    count, matrix, lengths = fold(lambda w, g, _: (w.sum(), g.T * w @ g, [np.square(g).sum(1).max()]))
+    rank = len(matrix)
+    if count < 3 or (count <= rank + 1 and (clustered or (method == "sandwich" and not automatic))):
+        return None
     values, vectors = np.linalg.eigh(matrix)
-    shares = np.square(gradients @ vectors)
-    freedom = np.maximum(shares.sum(0) / np.maximum(leverage @ shares, 1e-300) - 1, 0)
-    freedom = np.minimum(freedom, count - 1) * (values > 1e-14 * values[-1])
+
+    def influence(copies: np.ndarray, gradients: np.ndarray, _: Function) -> tuple[list[float]]:
+        return ([(np.square(gradients @ vectors) @ (1 / values)).max()],)
+
+    plenty = count >= _PLENTY * rank and values[0] > _RANK_TOLERANCE * values[-1]
+    # The first test is a bound, which saves long data a pass.
+    if plenty and (max(lengths) < _MAX_INFLUENCE * values[0] or max(fold(influence)[0]) < _MAX_INFLUENCE):
+        return Meat(matrix * count / (count - rank), method, count / rank)
+    if not values[-1] > 0:
+        return None
+
+    def inflated(gradients: np.ndarray, leverages: Function) -> np.ndarray:
+        """Fitting shrinks a unit's gradient by its leverage, as it shrinks a residual."""
+        return gradients / np.sqrt(1 - np.minimum(leverages(), 0.99))[:, None]
+
+    def moments(copies: np.ndarray, gradients: np.ndarray, leverages: Function) -> tuple[np.ndarray, ...]:
+        g = inflated(gradients, leverages)
+        return copies @ leverages(), g.T * copies @ g, copies @ np.square(g).sum(1) ** 2
+
+    def leverage_by_direction(copies: np.ndarray, gradients: np.ndarray, leverages: Function) -> tuple[np.ndarray]:
+        return ((copies * leverages()) @ np.square(inflated(gradients, leverages) @ vectors),)
+
+    leverage, matrix, fourth = fold(moments)
+    if leverage > _MAX_MEAN_LEVERAGE * count:
+        return None
+    values, vectors = np.linalg.eigh(matrix)
+    freedom = np.maximum(values / np.maximum(fold(leverage_by_direction)[0], 1e-300) - 1, 0)
+    freedom = np.minimum(freedom, count - 1) * (values > _RANK_TOLERANCE * values[-1])
     if not automatic:
         return Meat(matrix, method, freedom.min())
-    if count <= 4 * rank and not loss.clustered:
-        typical = np.median(freedom[freedom > 0])
-        matrix = _towards_identity(gradients) * (1 + 2 / max(typical, 2))
-        return Meat(matrix, "shrunk sandwich", freedom.min())
+    if count <= FEW_ROWS * rank and not clustered:
+        student = 1 + 2 / max(np.median(freedom[freedom > 0]), 2)
+        return Meat(_ledoit_wolf(matrix, fourth, count) * student, "shrunk sandwich", freedom.min())
     return Meat(vectors * _moderate(values, freedom) @ vectors.T, "shrunk sandwich", freedom.min())
 
 
-def _towards_identity(gradients: np.ndarray) -> np.ndarray:
-    """Ledoit and Wolf's shrinkage, for a matrix whose eigenvectors are mostly noise."""
-    matrix = gradients.T @ gradients
+def _ledoit_wolf(matrix: np.ndarray, fourth: float, count: float) -> np.ndarray:
+    """Shrink a matrix whose eigenvectors are mostly noise. `fourth` sums the gradients' fourth powers."""
     target = np.eye(len(matrix)) * np.trace(matrix) / len(matrix)
-    noise = np.square(np.square(gradients).sum(1)).sum() - np.square(matrix).sum() / len(gradients)
+    noise = fourth - np.square(matrix).sum() / count
     return matrix + np.clip(noise / max(np.square(matrix - target).sum(), 1e-300), 0, 1) * (target - matrix)
 
 
 def _moderate(values: np.ndarray, freedom: np.ndarray) -> np.ndarray:
-    """The posterior means of variances whose logs share a normal prior of unknown centre and width.
+    """The posterior means of variances whose logs share a normal prior of unknown centre and width, after Smyth (2004).
 
     Comparable variances are pooled, as by one temperature, and very different ones are left alone. The mean,
     unlike the estimate, is as wide as Student's t would make it.
@@ -84,9 +109,7 @@ def _moderate(values: np.ndarray, freedom: np.ndarray) -> np.ndarray:
     # A half-Cauchy prior on the width.
     weights = special.softmax((evidence + np.log(prior[:, 0])) / 2 - np.log1p(prior[:, 0]))
     pooled = noise * precision
-    mean, variance = (
-        weights @ (logs + pooled * (centre - logs)),
-        weights @ (pooled * prior + pooled**2 / total),
-    )
+    mean = weights @ (logs + pooled * (centre - logs))
+    variance = weights @ (pooled * prior + pooled**2 / total)
     moderated = np.exp(mean + np.minimum(variance, 4) / 2)
     return moderated * max(1.0, values.sum() / moderated.sum())

@@ -9,7 +9,8 @@ import numpy as np
 from sm_ppl.backends import Array, Backend
 from sm_ppl.backends.training import Weights
 from sm_ppl.errors import ScoreMatchingError, require_count
-from sm_ppl.tracing.batches import Arrays
+
+Arrays = dict[str, np.ndarray]
 
 BATCH_SIZE = 256
 NUM_STEPS = 4000
@@ -20,16 +21,27 @@ _PIECE = 3000
 
 
 class Problem(NamedTuple):
-    """``losses(weights, arrays, noise)`` gives a value for each row of `arrays`, of order one.
+    """What is to be trained.
 
-    `passes` is how many copies of a row's activations the loss carries.
+    Attributes
+    ----------
+    take : callable
+        Gives the arrays of some of the `rows`, from their numbers.
+    losses : callable
+        ``losses(weights, arrays, noise)`` gives a value of order one for each row of `arrays`.
+    passes : int
+        How many copies of a row's activations the loss carries.
+    verify : callable
+        Checks the shortcuts in `losses` at the weights that a round has reached.
     """
 
     weights: Weights
-    arrays: Arrays
+    rows: int
+    take: Callable[[np.ndarray], Arrays]
     losses: Callable[[Weights, Any, Array], Array]
     noise_shape: Callable[[int], tuple[int, ...]]
     passes: int = 1
+    verify: Callable[[Weights], Any] = lambda _: None
 
     def pieces(self, rows: int) -> int:
         """The most that divide a batch and leave each some thousand rows of activations."""
@@ -82,13 +94,14 @@ def train(
 ) -> Progress:
     """Go on from `now`. Each round has its own random numbers, so a resumed run repeats an unbroken one."""
     rng, like = np.random.default_rng(seed), next(iter(problem.weights.values()))
-    order = rng.permutation(len(next(iter(problem.arrays.values()))))
+    order = rng.permutation(problem.rows)
     held, kept = np.split(order, [min(max(len(order) // 10, 1), _HELD_OUT)])
     size, steps = min(schedule.batch_size or BATCH_SIZE, len(kept)), schedule.num_steps or NUM_STEPS
 
     def batches(index: np.ndarray, rng: np.random.Generator) -> tuple[Arrays, np.ndarray]:
         noise = rng.standard_normal((len(index), *problem.noise_shape(index.shape[1])), dtype=np.float32)
-        return {name: values[index] for name, values in problem.arrays.items()}, noise
+        arrays = problem.take(index.ravel())
+        return {name: values.reshape(*index.shape, *values.shape[1:]) for name, values in arrays.items()}, noise
 
     def mean_loss(weights: Weights, arrays: Any, noise: Array) -> Array:
         return backend.xp.mean(problem.losses(weights, arrays, noise))
@@ -100,14 +113,12 @@ def train(
         ({name: backend.array(a[i], like) for name, a in arrays.items()}, backend.array(noise[i], like))
         for i in range(len(noise))
     ]
-    evaluate, descent = (
-        backend.compile(mean_loss),
-        backend.descent(mean_loss, problem.weights, schedule.optimizer, problem.pieces(size)),
-    )
+    evaluate = backend.compile(mean_loss)
+    descent = backend.descent(mean_loss, problem.weights, schedule.optimizer, problem.pieces(size))
     if now.state:
         descent.restore(now.state)
     # A round's batches are drawn at once, in pieces that bound their memory.
-    piece = max(1, 10_000_000 // (size * sum(a[0].size for a in problem.arrays.values())))
+    piece = max(1, 10_000_000 // (size * sum(a[0, 0].size for a in arrays.values())))
     for first in range(_ROUND * len(now.history), steps, _ROUND):
         if now.stalled and schedule.num_steps is None:
             break
@@ -116,6 +127,7 @@ def train(
             rates = np.minimum((step + 1) / min(100, 1 + steps / 10), 1) * (1 + np.cos(np.pi * step / steps)) / 2
             index = kept[rng.integers(len(kept), size=(len(step), size))]
             losses.append(descent.run(rates, np.maximum(9 / (10 + step), 0.005), batches(index, rng)))
+        problem.verify(descent.average)
         score = np.mean([backend.numpy(evaluate(descent.average, *test)) for test in tests])
         history = np.vstack([now.history, [step[-1] + 1, np.concatenate(losses).mean(), score]])
         if not np.isfinite(history).all():

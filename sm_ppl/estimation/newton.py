@@ -13,6 +13,12 @@ from sm_ppl.backends.linalg import Spectrum
 
 MAX_ITERATIONS = 200
 
+_CLOSE = 1e-9
+"""The Newton decrement, relative to the function's size, below which changes in value are lost in rounding."""
+
+_ARMIJO = 0.1
+"""The share of the gain that the gradient promises which a step must deliver."""
+
 Tick = Callable[[np.ndarray], Any]
 """Is told each point that an optimizer moves to."""
 
@@ -26,7 +32,6 @@ class Minimum(NamedTuple):
     iterations: int
     edge: np.ndarray
     loose: np.ndarray
-    quadratic: bool = False
 
 
 @np.errstate(all="ignore")
@@ -63,7 +68,7 @@ def minimize(
         null = spectrum.vectors[:, ~spectrum.nonzero]
         loose = np.square((null @ (gradient @ null)) * spectrum.scale) > 1e-18 * size
         edge = constrained & (np.abs(gradient) > 0.3 * np.abs(np.diag(matrix))) & (np.abs(gradient) > 1e-14 * size)
-        close = decrement < 1e-9
+        close = decrement < _CLOSE
         if decrement < tolerance or (close and (edge.any() or decrement > previous / 2)):
             return Minimum(point, float(value), not loose.any(), iteration, edge, loose)
         slow, previous = slow or previous / 4 < decrement < 1e-4, decrement
@@ -71,19 +76,14 @@ def minimize(
             new_value, new_gradient = value_and_grad(point + step)
             left = np.square(new_gradient @ root).sum() / size
             # Near the minimum the change in value is lost in rounding, but the gradient still shrinks.
-            better = new_value < value + 0.1 * gradient @ step or (close and left < decrement)
+            better = new_value < value + _ARMIJO * gradient @ step or (close and left < decrement)
             if not (better and np.isfinite(new_value + left)):
                 continue
             new_matrix, new_size = curvature(point + step, slow)
             # A leap to a density so flat that nothing matters any more would be a dead end.
             if np.isfinite(new_matrix).all() and (np.abs(np.diag(new_matrix)) > 1e-3 * np.abs(np.diag(matrix))).any():
-                point, value, gradient, matrix, size = (
-                    point + step,
-                    new_value,
-                    new_gradient,
-                    new_matrix,
-                    new_size,
-                )
+                point, value, gradient = point + step, new_value, new_gradient
+                matrix, size = new_matrix, new_size
                 break
         else:
             return Minimum(point, float(value), close and not loose.any(), iteration, edge & close, loose)
@@ -92,7 +92,7 @@ def minimize(
 
 
 def _steps(spectrum: Spectrum, gradient: np.ndarray) -> Iterator[np.ndarray]:
-    """Newton's step, shorter ones, then ever more damped ones."""
+    """Newton's step, shorter ones, then Levenberg and Marquardt's with ever more damping."""
     vectors, values = spectrum.vectors[:, spectrum.nonzero], np.abs(spectrum.values[spectrum.nonzero])
     along = gradient @ vectors
     for length in (1, 0.3, 0.1):

@@ -1,20 +1,21 @@
-"""The sampling covariance of the minimum, in coordinates where the Gauss-Newton matrix is the identity."""
+"""The sandwich covariance of the minimum (Godambe, 1960; Huber, 1967; White, 1980)."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from sm_ppl.backends.linalg import Spectrum
 from sm_ppl.errors import ScoreMatchingError, Uncalibrated
-from sm_ppl.estimation.meat import find_meat
-from sm_ppl.estimation.newton import Minimum, minimize
-from sm_ppl.estimation.streaming import Passes
-from sm_ppl.estimation.total import Loss
+from sm_ppl.estimation.function import EstimatingFunction
+from sm_ppl.estimation.newton import Minimum
+
+_FLAT = 1e-10
+"""The share of its curvature at a flat density below which a discrete loss has none left."""
 
 
 @dataclass(frozen=True)
 class Sandwich:
-    """Everything that the data says about the directions that the score can see.
+    """What the data says of the directions that the score can see, in coordinates that whiten Gauss-Newton's matrix.
 
     Attributes
     ----------
@@ -39,64 +40,61 @@ class Sandwich:
     method: str
     freedom: float
 
+    @property
+    def temperature(self) -> float:
+        """The multiple of the loss whose curvature is the precision, on average over directions."""
+        return float(len(self.centre) / np.trace(self.covariance))
 
-def find_sandwich(loss: Loss, minimum: Minimum, method: str) -> Sandwich:
-    anchor = minimum.point
-    if not loss.quadratic:
-        _require_finite_estimate(loss, anchor)
-    spectrum = Spectrum.of(loss.gram(anchor)[0])
+    def whitening(self, gram: np.ndarray) -> "Sandwich":
+        """The same, in coordinates that whiten another matrix of the same rank."""
+        spectrum = Spectrum.of(gram)
+        change = spectrum.inverse_root.T @ gram @ self.spectrum.inverse_root
+        return replace(
+            self, spectrum=spectrum, centre=change @ self.centre, covariance=change @ self.covariance @ change.T
+        )
+
+
+def find_sandwich(function: EstimatingFunction, minimum: Minimum, method: str) -> Sandwich:
+    anchor, label = minimum.point, function.label
+    if not function.quadratic:
+        _require_finite_estimate(function, anchor)
+    spectrum = Spectrum.of(function.gram(anchor).matrix)
     root = spectrum.inverse_root
     rank = root.shape[1]
     if not rank:
         raise ScoreMatchingError(
-            f"{loss.label}: nothing to estimate. The score does not depend on {loss.program.names()}."
+            f"{label}: nothing to estimate. The score does not depend on {function.program.names()}."
         )
-    if loss.passes:
-        return _over_all_rows(loss, loss.passes, minimum, method)
-    centre = -loss.value_and_grad(anchor)[1] @ root if minimum.edge.any() else np.zeros(rank)
-    meat, bread = find_meat(loss, anchor, root, centre, method), np.eye(rank)
-    if not minimum.quadratic and not minimum.edge.any():
-        bread = root.T @ loss.hessian(anchor) @ root
+    centre = -function.value_and_grad(anchor)[1] @ root if minimum.edge.any() else np.zeros(rank)
+    meat, bread = function.meat(anchor, root, centre, method), np.eye(rank)
+    if meat is None:
+        count = function.dependence.fold(lambda units: [units.copies.sum()])[0]
+        raise Uncalibrated(
+            f"{label}: too few rows or clusters, {count:.0f}, to judge the error of {rank} parameters. Use more "
+            "rows, or hold some parameters with params=."
+        )
+    if not (function.quadratic and function.pilot.affine) and not minimum.edge.any():
+        bread = root.T @ function.hessian(anchor) @ root
         if not np.linalg.eigvalsh(bread).min() > 0:
-            raise Uncalibrated(f"{loss.label}: the optimizer converged to a saddle. Start elsewhere with init=.")
-    return Sandwich(anchor, spectrum, centre, _covariance(bread, meat.matrix, method), meat.method, meat.freedom)
-
-
-def _covariance(bread: np.ndarray, meat: np.ndarray, method: str) -> np.ndarray:
+            raise Uncalibrated(f"{label}: the optimizer converged to a saddle. Start elsewhere with init=.")
     inverse = np.linalg.inv(bread)
-    return inverse * np.trace(inverse @ meat) / len(meat) if method == "temperature" else inverse @ meat @ inverse
+    temperature = method == "temperature"
+    covariance = inverse * np.trace(inverse @ meat.matrix) / rank if temperature else inverse @ meat.matrix @ inverse
+    return Sandwich(anchor, spectrum, centre, covariance, meat.method, meat.freedom)
 
 
-def _over_all_rows(loss: Loss, passes: Passes, pilot: Minimum, method: str) -> Sandwich:
-    """Go on from the minimum for a sample of the rows, whose curvature is close enough to steer by."""
-    (gram, features), share = loss.gram(pilot.point), passes.stream.rows / len(loss.units[0])
-    root, size = Spectrum.of(gram).inverse_root, share * (features @ features + len(loss.units[0]))
-    guide = share * gram @ root @ root.T @ loss.hessian(pilot.point) @ root @ root.T @ gram
-    constrained = loss.program.flags("constrained")
-    found = minimize(passes.value_and_grad, lambda *_: (guide, size), pilot.point, constrained, lambda _: None)
-    spectrum, rows = Spectrum.of(loss.gram(found.point)[0]), passes.stream.rows
-    root = spectrum.inverse_root
-    if not found.converged or found.edge.any():
-        raise ScoreMatchingError(
-            f"{loss.label}: a sample of the rows did not lead to the minimum over all of them. The data may have "
-            "missing covariates, or a parameter may lie on an edge or rest on very few rows. Pass a part of the "
-            "data that fits in memory."
-        )
-    bread, meat = (root.T @ matrix @ root for matrix in (passes.hessian(found.point), passes.meat(found.point)))
-    covariance = _covariance(bread, meat * rows / (rows - len(meat)), method)
-    return Sandwich(found.point, spectrum, np.zeros(len(meat)), covariance, method.replace("auto", "sandwich"), rows)
-
-
-def _require_finite_estimate(loss: Loss, anchor: np.ndarray) -> None:
-    """On discrete data the loss flattens out where some conditional probabilities go to zero."""
-    flat = Spectrum.of(loss.flat_gram(anchor))
-    ratios, vectors = np.linalg.eigh(flat.inverse_root.T @ loss.gram(anchor)[0] @ flat.inverse_root)
-    lost, directions = ratios < 1e-10, flat.inverse_root @ vectors
+def _require_finite_estimate(function: EstimatingFunction, anchor: np.ndarray) -> None:
+    """On discrete data the loss flattens out where some conditional probabilities go to zero: separation."""
+    flat = Spectrum.of(function.gram(anchor, flat=True).matrix)
+    ratios, vectors = np.linalg.eigh(flat.inverse_root.T @ function.gram(anchor).matrix @ flat.inverse_root)
+    lost, directions = ratios < _FLAT, flat.inverse_root @ vectors
     if lost.any():
-        spread = np.square(loss.unit_gradients(anchor, 0 * anchor) @ directions[:, ~lost]).sum(0)
+        [variances] = function.dependence.fold(
+            lambda units: [units.copies @ np.square(function.gradients(units, anchor) @ directions[:, ~lost])]
+        )
         shares = np.square(directions[:, lost] * flat.scale[:, None]).sum(1)
         raise Uncalibrated(
-            f"{loss.label}: the estimate of {loss.program.names(shares > 1e-4 * shares.max())} is infinite, "
+            f"{function.label}: the estimate of {function.program.names(shares > 1e-4 * shares.max())} is infinite, "
             "because some combination of states never occurs in the data. Give it a prior.",
-            temperature=float(1 / np.mean(spread / ratios[~lost])) if spread.any() else None,
+            temperature=float(1 / np.mean(variances / ratios[~lost])) if variances.any() else None,
         )

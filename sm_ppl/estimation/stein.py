@@ -1,17 +1,19 @@
-"""A kernel Stein test, with random Fourier features in place of the kernel.
+"""A kernel Stein test (Liu, Lee and Jordan, 2016), with random Fourier features in place of the kernel.
 
 The derivative of a row's loss when a test function is added to the log density has mean zero under the model.
 That is Stein's identity, in the form that suits the row's support.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from sm_ppl.backends import Array, Function
 from sm_ppl.backends.linalg import Columns, Spectrum
-from sm_ppl.estimation.terms import Term
-from sm_ppl.estimation.total import Loss
+from sm_ppl.estimation.dependence import Units
+from sm_ppl.estimation.function import EstimatingFunction
+from sm_ppl.estimation.terms import ModelTerm
 
 _FEATURES = 96
 _SIMULATIONS = 20_000
@@ -31,25 +33,48 @@ class SteinTest(NamedTuple):
     pvalue: float
 
 
-def stein_test(loss: Loss, point: np.ndarray, rng: np.random.Generator) -> SteinTest:
-    root = Spectrum.of(loss.hessian(point)).inverse_root
-    moves, columns = loss.unit_gradients(point, np.zeros(len(point))) @ root @ root.T, []
-    for index, term in enumerate(loss.terms):
-        features, slopes = _features(term, point, rng)
-        # Take away what fitting the parameters explains, which holds at any consistent estimate.
-        columns.append(loss.by_unit({index: features}) - moves @ slopes)
-    table = np.concatenate(columns, 1)
-    variances = np.maximum(np.linalg.eigvalsh(table.T @ table), 0)
-    if not variances.sum() > 1e-16 * np.square(features).sum():
+def stein_test(
+    function: EstimatingFunction, point: np.ndarray, covariance: np.ndarray | None, rng: np.random.Generator
+) -> SteinTest:
+    """Test a single batch of rows. `covariance` is that of `point`, if it was estimated from other rows."""
+    features, slopes = zip(*(_features(term, point, rng) for term in function.terms), strict=True)
+    tables = [np.kron(np.eye(len(features))[index], each) for index, each in enumerate(features)]
+    slope = np.concatenate(slopes, 1)
+
+    def moments(units: Units) -> tuple[np.ndarray, np.ndarray]:
+        table = units.total(lambda *_: tables, 0.5)
+        if covariance is None:
+            # Take away what fitting the parameters explains, which holds at any consistent estimate.
+            root = Spectrum.of(function.hessian(point)).inverse_root
+            table = table - function.gradients(units, point) @ root @ root.T @ slope
+        return units.copies @ table, table.T * units.copies @ table
+
+    total, spread = function.dependence.fold(moments)
+    spread = spread if covariance is None else spread + slope.T @ covariance @ slope
+    variances = np.maximum(np.linalg.eigvalsh(spread), 0)
+    if not variances.sum() > 1e-16 * sum(np.square(each).sum() for each in features):
         return SteinTest(0.0, 1.0)  # The model is saturated.
-    statistic = np.square(table.sum(0)).sum() / variances.sum()
+    statistic = total @ total / variances.sum()
     null = rng.chisquare(1, (_SIMULATIONS, len(variances))) @ variances / variances.sum()
     return SteinTest(float(statistic), float((1 + np.sum(null >= statistic)) / (1 + _SIMULATIONS)))
 
 
-def _features(term: Term, point: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+def covariance_at_size(function: EstimatingFunction, point: np.ndarray, rows: int) -> np.ndarray:
+    """The sandwich of an estimate from so many `rows` like these."""
+
+    def moments(units: Units) -> tuple[float, np.ndarray, np.ndarray]:
+        gradients = function.gradients(units, point)
+        return units.copies.sum(), units.copies @ gradients, gradients.T * units.copies @ gradients
+
+    count, total, squares = function.dependence.fold(moments)
+    root = Spectrum.of(function.hessian(point)).inverse_root
+    return root @ root.T @ (squares - np.outer(total, total) / count) @ root @ root.T * count / rows
+
+
+def _features(term: ModelTerm, point: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     """Each row's Stein features, and the derivatives of their sums in the parameters."""
     backend, xp, width = term.backend, term.backend.xp, term.block.width
+    x, count, noise, _ = term.sample
     angular = backend.array(term.block.support.period(width) > 0)
     spread = backend.array(np.where(term.scales.spread > 0, term.scales.spread, 1.0))
     centre, phases = backend.array(term.scales.centre), backend.array(rng.uniform(0, 2 * np.pi, _FEATURES))
@@ -69,14 +94,14 @@ def _features(term: Term, point: np.ndarray, rng: np.random.Generator) -> tuple[
             added = test_functions(x) @ amounts
             return log_density(x) + (xp.sum(added) if term.block.summed else added)
 
-        return term.objective.loss(term.density(perturbed), term.x, term.noise)
+        return term.objective.loss(replace(term.frozen(None, term.sample), log_density=perturbed), x, noise)
 
     def linearized(amounts: Array, point: Array) -> tuple[Function, Array]:
         def both(a: Array) -> Array:
             values, pull = backend.vjp(lambda p: losses(a, p), point)
-            return xp.concat([values, pull(term.count)])
+            return xp.concat([values, pull(count)])
 
         return backend.linearize(both, amounts)[::-1]
 
-    found = Columns(backend, linearized, len(term.x) * width * _FEATURES)(np.zeros(_FEATURES), point)[0].T
-    return found[: len(term.x)], found[len(term.x) :]
+    found = Columns(backend, linearized, len(x) * width * _FEATURES)(np.zeros(_FEATURES), point)[0].T
+    return found[: len(x)], found[len(x) :]

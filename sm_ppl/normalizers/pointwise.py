@@ -8,7 +8,7 @@ import numpy as np
 from sm_ppl.backends import Array
 from sm_ppl.errors import ScoreMatchingError, require_room, warn
 from sm_ppl.normalizers.quadrature import Rule, exact_rule, pointwise, require_shared
-from sm_ppl.normalizers.simulation import GROUPS, by_group, drawn_rule, is_tame, log_normalizer
+from sm_ppl.normalizers.simulation import GROUPS, LEAST_EFFECTIVE_SHARE, by_group, drawn_rule, is_tame, log_normalizer
 from sm_ppl.tracing.blocks import Block
 from sm_ppl.tracing.conditional import density_of
 from sm_ppl.tracing.draws import Values, map_draws, notable
@@ -55,13 +55,13 @@ def _rule(
     run: Run, block: Block, few: list[dict[str, Array]], rows: float, rng: np.random.Generator
 ) -> tuple[Rule, float, float]:
     """A rule, the log Z that it is relative to, and the standard error of the total over rows."""
-    density, backend = density_of(run, block), run.program.backend
+    density, backend = density_of(run, block, few), run.program.backend
     if rule := exact_rule(density, few, rows):
         return rule, 0.0, 0.0
     density = require_shared(density, block)
     base = log_normalizer(density.at(few[0]), rng, 0.3 / rows)
     rule = drawn_rule(density, few[0], int(np.clip(100 * rows, 20_000, 400_000)), rng)
-    if not all(is_tame(rule.weights(values), 0.05) for values in few):
+    if not all(is_tame(rule.weights(values), LEAST_EFFECTIVE_SHARE) for values in few):
         raise ScoreMatchingError(
             f"{block.label}: the posterior is too wide for one set of draws to give log Z across it. Use sm.compare."
         )

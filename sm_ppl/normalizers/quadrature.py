@@ -1,6 +1,6 @@
 """Normalizing constants as weighted sums of the unnormalized density over fixed nodes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from math import prod
 
 import numpy as np
@@ -9,9 +9,7 @@ from sm_ppl.backends import Array
 from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.supports.grids import Grid
 from sm_ppl.tracing.blocks import Block
-from sm_ppl.tracing.conditional import Conditional
-
-Values = Mapping[str, Array]
+from sm_ppl.tracing.conditional import Conditional, Values
 
 MAX_TERMS = 4_000_000
 """The most nodes times distinct densities that one evaluation may sum over."""
@@ -35,6 +33,13 @@ class Rule:
         self.rows = prod(density.batch_shape)
         self.points, self.log_weights = map(self.backend.array, grid)
         self.size, self._log_terms = len(grid.points) * self.rows, self.backend.compile(self.log_terms)
+
+    @property
+    def source(self) -> str:
+        """Where Z comes from, as a plan says it."""
+        if not self.size:
+            return "in closed form"
+        return f"from {len(self.points):,} " + ("draws" if self.level is None else "nodes of a grid")
 
     def log_terms(self, values: Values) -> Array:
         """Of shape (densities, nodes)."""

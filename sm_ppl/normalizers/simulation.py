@@ -7,14 +7,18 @@ from scipy import stats
 from scipy.special import logsumexp, softmax
 
 from sm_ppl.backends import Array
-from sm_ppl.normalizers.quadrature import Rule, Values, find_rule, grid_rule
+from sm_ppl.normalizers.quadrature import Rule, find_rule, grid_rule
 from sm_ppl.samplers.reference import Reference
 from sm_ppl.samplers.tempering import TemperedChains
 from sm_ppl.supports.grids import Grid
-from sm_ppl.tracing.conditional import Conditional
+from sm_ppl.tracing.conditional import Conditional, Values
 from sm_ppl.tracing.tails import require_normalizable
 
 GROUPS = 16
+
+LEAST_EFFECTIVE_SHARE = 0.05
+"""The share of its draws that a rule must keep at each point where it is used."""
+
 _MAX_PROPOSALS = 4_000_000
 
 
@@ -69,14 +73,14 @@ def _average(logs: np.ndarray, method: str) -> LogNormalizer:
     return LogNormalizer(logsumexp(logs, 0) - np.log(len(logs)), error, method)
 
 
-def survival(log_weights: np.ndarray) -> float:
-    """The effective sample size, as a share of the draws."""
+def effective_share(log_weights: np.ndarray) -> float:
+    """Kish's effective sample size, as a share of the draws."""
     return float(np.nan_to_num(1 / np.square(softmax(log_weights)).sum() / len(log_weights)))
 
 
 def is_tame(log_weights: np.ndarray, least: float) -> bool:
     """Whether importance weights keep a share `least` of the draws, and have a Pareto k below 0.7."""
-    if not survival(log_weights) >= least:
+    if not effective_share(log_weights) >= least:
         return False
     tail = np.sort(softmax(log_weights))[-int(3 * len(log_weights) ** 0.5) :] * len(log_weights)
     # A tail that holds almost nothing is harmless whatever its shape, and ties have none.

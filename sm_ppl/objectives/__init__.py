@@ -1,6 +1,6 @@
 """Losses that need no normalizing constant, one file for each."""
 
-from sm_ppl.objectives.base import Density, Objective
+from sm_ppl.objectives.base import Frozen, Objective
 from sm_ppl.objectives.choose import choose_objective
 from sm_ppl.objectives.denoising import Denoising
 from sm_ppl.objectives.discrete_fisher import DiscreteFisher
@@ -12,10 +12,10 @@ from sm_ppl.objectives.sliced import Sliced
 
 __all__ = [
     "Denoising",
-    "Density",
     "DiscreteFisher",
     "Exact",
     "Explicit",
+    "Frozen",
     "Objective",
     "PseudoLikelihood",
     "RatioMatching",

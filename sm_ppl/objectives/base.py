@@ -1,42 +1,61 @@
 """The contract of an objective."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from sm_ppl.backends import Array, Backend, Function
+from sm_ppl.densities.base import Context, Density, Layout
+from sm_ppl.densities.networks import NetworkDensity
 from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.supports import Scales, Support
-from sm_ppl.tracing.blocks import Block
 
 
 @dataclass(frozen=True)
-class Density:
-    """What an objective sees of a model: some columns of a block, given the rest.
+class Frozen:
+    """What an objective sees of a density at fixed parameters and context: some columns, given the rest.
 
     Attributes
     ----------
     log_density : callable
         Maps a matrix of rows to their unnormalized log densities.
     embed : callable
-        Maps such a matrix to one with all of the block's columns, of which `columns` picks ours.
+        Maps such a matrix to one with all of the layout's columns, of which `columns` picks ours.
     own_score : callable or None
         The score, where a network on the real line gives it directly.
+    at_noise : callable or None
+        For a noise-conditional density, gives it at a sigma for each row.
     forward : bool
-        Whether the back end's one-pass Laplacian is known to work on `log_density`.
+        Whether the back end's one-pass Laplacian is to be used on `log_density`.
     """
 
     backend: Backend
-    block: Block
+    layout: Layout
     support: Any
     log_density: Function
     scales: Scales
     embed: Function = lambda x: x
     columns: Any = ...
     own_score: Function | None = None
+    at_noise: Function | None = None
     forward: bool = False
+
+    @classmethod
+    def of(cls, density: Density, params: Any, context: Context, scales: Scales) -> "Frozen":
+        def at_noise(sigma: Array) -> Frozen:
+            return cls.of(density, params, context._replace(sigma=sigma), scales)
+
+        return cls(
+            density.backend,
+            density.layout,
+            density.layout.support,
+            lambda x: density.log_density(params, x, context),
+            scales,
+            own_score=(lambda x: density.score(params, x, context)) if isinstance(density, NetworkDensity) else None,
+            at_noise=at_noise if density.noise_conditional else None,
+        )
 
     def local_score(self, x: Array) -> Function:
         """The score as a function of the local coordinates around `x`."""
@@ -47,27 +66,30 @@ class Density:
     def score(self, x: Array) -> Array:
         return self.local_score(x)(self.backend.xp.zeros_like(x))
 
-    def restrict(self, x: Array, chosen: np.ndarray) -> tuple["Density", Array]:
+    def restrict(self, x: Array, chosen: np.ndarray) -> tuple["Frozen", Array]:
         """The density of the flagged columns with the others held at `x`, and those columns of `x`."""
         ours, others = np.flatnonzero(chosen), np.flatnonzero(~chosen)
 
         def embed(y: Array) -> Array:
             return self.backend.xp.concat([y, x[:, others]], axis=-1)[:, np.argsort([*ours, *others])]
 
-        changes = {
-            "support": self.support.select(chosen),
-            "scales": self.scales.map(lambda values: values[ours]),
-        }
-        return replace(self, log_density=lambda y: self.log_density(embed(y)), embed=embed, columns=ours, **changes), x[
-            :, ours
-        ]
+        restricted = Frozen(
+            self.backend,
+            self.layout,
+            self.support.select(chosen),
+            lambda y: self.log_density(embed(y)),
+            self.scales.map(lambda values: values[ours]),
+            embed,
+            ours,
+        )
+        return restricted, x[:, ours]
 
     def call(self, function: Function, x: Array, name: str) -> Array:
         """Apply a user's function of the data. It may give a value for each coordinate or for each row."""
         xp, x = self.backend.xp, self.embed(x)
-        values = self.block.split(x, (len(x),))
+        values = self.layout.split(x, (len(x),))
         result = self.backend.evaluate(function, values if len(values) > 1 else next(iter(values.values())))
-        result = self.block.join(xp, result) if isinstance(result, dict) else self.backend.array(result, x)
+        result = self.layout.join(xp, result) if isinstance(result, dict) else self.backend.array(result, x)
         if result.ndim and (len(result) != len(x) or result.reshape(len(x), -1).shape[1] not in (1, x.shape[1])):
             raise ScoreMatchingError(f"{name} gave shape {tuple(result.shape)}. Return an array shaped like the data.")
         result = self.backend.floating(result.reshape(len(x) if result.ndim else 1, -1))
@@ -106,7 +128,7 @@ class Objective(ABC):
         """Why this objective is not valid on a support of its kind, and which to use, if it is not."""
         return None
 
-    def weights(self, density: Density, x: Array) -> Array:
+    def weights(self, density: Frozen, x: Array) -> Array:
         """The weight of each entry of the data."""
         return density.backend.xp.ones_like(x)
 
@@ -115,16 +137,16 @@ class Objective(ABC):
         return (rows, 0)
 
     @abstractmethod
-    def loss(self, density: Density, x: Array, noise: Array) -> Array:
+    def loss(self, density: Frozen, x: Array, noise: Array) -> Array:
         """One value for each row."""
 
     @abstractmethod
-    def features(self, density: Density, x: Array, noise: Array) -> Array:
+    def features(self, density: Frozen, x: Array, noise: Array) -> Array:
         """For each row a vector that is linear in the log density."""
 
-    def outer(self, density: Density, x: Array, features: Array) -> Array:
+    def outer(self, density: Frozen, x: Array, features: Array) -> Array:
         return density.backend.xp.sum(features * features, axis=-1) / 2
 
-    def whiten(self, density: Density, x: Array, features: Array, at: Array) -> Array:
+    def whiten(self, density: Frozen, x: Array, features: Array, at: Array) -> Array:
         """Multiply `features` by a root of the expected curvature of `outer` at the features `at`."""
         return features

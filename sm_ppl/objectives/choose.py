@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from sm_ppl.backends import Array
+from sm_ppl.densities.base import Layout
 from sm_ppl.errors import ScoreMatchingError
-from sm_ppl.objectives.base import Density, Objective
+from sm_ppl.objectives.base import Frozen, Objective
 from sm_ppl.objectives.exact import Exact
 from sm_ppl.objectives.pseudo_likelihood import PseudoLikelihood
-from sm_ppl.tracing.blocks import Block
 
 
-def choose_objective(objective: Objective | None, block: Block) -> Objective:
+def choose_objective(objective: Objective | None, block: Layout) -> Objective:
     """The default, or the user's if it is valid. On mixed data the user's takes the columns of its kind."""
     if not isinstance(objective, Objective | None):
         raise ScoreMatchingError(f"objective={objective!r} is not valid: pass an instance, such as sm.Exact().")
@@ -50,27 +50,27 @@ class Mixed(Objective):
     def __repr__(self) -> str:
         return f"{self.smooth} + {self.stepped}"
 
-    def weights(self, density: Density, x: Array) -> Array:
+    def weights(self, density: Frozen, x: Array) -> Array:
         return self.smooth.weights(*density.restrict(x, ~self.columns))
 
     def noise_shape(self, rows: int, width: int) -> tuple[int, ...]:
         return self.smooth.noise_shape(rows, int((~self.columns).sum()))
 
-    def loss(self, density: Density, x: Array, noise: Array) -> Array:
+    def loss(self, density: Frozen, x: Array, noise: Array) -> Array:
         return sum(objective.loss(*view, noise) for objective, view, _ in self._halves(density, x))
 
-    def features(self, density: Density, x: Array, noise: Array) -> Array:
+    def features(self, density: Frozen, x: Array, noise: Array) -> Array:
         found = [objective.features(*view, noise) for objective, view, _ in self._halves(density, x)]
         return density.backend.xp.concat(found, axis=-1)
 
-    def outer(self, density: Density, x: Array, features: Array) -> Array:
+    def outer(self, density: Frozen, x: Array, features: Array) -> Array:
         return sum(objective.outer(*view, features[:, place]) for objective, view, place in self._halves(density, x))
 
-    def whiten(self, density: Density, x: Array, features: Array, at: Array) -> Array:
+    def whiten(self, density: Frozen, x: Array, features: Array, at: Array) -> Array:
         found = [each.whiten(*view, features[:, place], at[:, place]) for each, view, place in self._halves(density, x)]
         return density.backend.xp.concat(found, axis=-1)
 
-    def _halves(self, density: Density, x: Array) -> Iterator[tuple[Objective, tuple[Density, Array], slice]]:
+    def _halves(self, density: Frozen, x: Array) -> Iterator[tuple[Objective, tuple[Frozen, Array], slice]]:
         size = self.smooth.features_per_column * int((~self.columns).sum())
         yield self.smooth, density.restrict(x, ~self.columns), slice(size)
         yield self.stepped, density.restrict(x, self.columns), slice(size, None)

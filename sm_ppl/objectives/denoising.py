@@ -1,4 +1,4 @@
-"""Denoising score matching."""
+"""Denoising score matching (Vincent, 2011), and its noise-conditional form (Song and Ermon, 2019)."""
 
 from typing import Any
 
@@ -6,9 +6,8 @@ import numpy as np
 from scipy.special import ndtri
 
 from sm_ppl.backends import Array
-from sm_ppl.densities.noise import at_noise
 from sm_ppl.errors import ScoreMatchingError
-from sm_ppl.objectives.base import Density, Objective
+from sm_ppl.objectives.base import Frozen, Objective
 from sm_ppl.supports import Support
 
 
@@ -45,16 +44,14 @@ class Denoising(Objective):
     def noise_shape(self, rows: int, width: int) -> tuple[int, ...]:
         return (rows, width + (self.levels > 1))
 
-    def features(self, density: Density, x: Array, noise: Array) -> Array:
+    def features(self, density: Frozen, x: Array, noise: Array) -> Array:
         if self.levels > 1:
-            sigma, noise = self._level(density, noise), noise[:, :-1]
-            with at_noise(sigma) as level:
-                score = density.score(x + sigma[:, None] * noise)
-            if not level.read:
+            if density.at_noise is None:
                 raise ScoreMatchingError(
                     f"{self} needs a network with noise_conditional=True. For any other model pass one sigma."
                 )
-            return sigma[:, None] * score
+            sigma = self._sigmas(density, noise)
+            return sigma[:, None] * density.at_noise(sigma).score(x + sigma[:, None] * noise[:, :-1])
         pair = [x + sign * self.sigma * noise for sign in (1, -1)]
         if density.own_score:  # A network takes any number of rows, and is faster on all at once.
             both = density.own_score(density.backend.xp.concat(pair))
@@ -63,12 +60,12 @@ class Denoising(Objective):
             scores = list(map(density.score, pair))
         return density.backend.xp.concat(scores, axis=-1) / 2**0.5
 
-    def loss(self, density: Density, x: Array, noise: Array) -> Array:
+    def loss(self, density: Frozen, x: Array, noise: Array) -> Array:
         xp = density.backend.xp
         target = -noise[:, :-1] if self.levels > 1 else xp.concat([-noise, noise], axis=-1) / (self.sigma * 2**0.5)
         return xp.sum(xp.square(self.features(density, x, noise) - target), axis=-1) / 2
 
-    def _level(self, density: Density, noise: Array) -> Array:
+    def _sigmas(self, density: Frozen, noise: Array) -> Array:
         """Each row's sigma, from the quantile of its last normal value."""
         backend, cuts = density.backend, ndtri(np.arange(1, self.levels) / self.levels)
         index = backend.xp.searchsorted(backend.array(cuts, noise), noise[:, -1] + 0)

@@ -1,7 +1,7 @@
 """Hyvarinen's objective, with weights."""
 
 from sm_ppl.backends import Array, Function
-from sm_ppl.objectives.base import Density
+from sm_ppl.objectives.base import Frozen
 from sm_ppl.objectives.weights import Weight, Weighted, diagonal
 
 
@@ -25,12 +25,12 @@ class Exact(Weighted):
     def __repr__(self) -> str:
         return f"Exact(weight={getattr(self.weight, '__name__', self.weight)!r})"
 
-    def loss(self, density: Density, x: Array, noise: Array) -> Array:
+    def loss(self, density: Frozen, x: Array, noise: Array) -> Array:
         if not (density.forward and self.weight in ("auto", None)):
             return super().loss(density, x, noise)
         xp = density.backend.xp
         score, trace = density.backend.laplacian(density.log_density, x, xp.sqrt(self.weights(density, x)[0]))
         return trace + xp.sum(score * score, axis=-1) / 2
 
-    def trace(self, density: Density, pull: Function, h: Array, noise: Array) -> Array:
+    def trace(self, density: Frozen, pull: Function, h: Array, noise: Array) -> Array:
         return density.backend.xp.sum(h * diagonal(density, pull, h), axis=-1)

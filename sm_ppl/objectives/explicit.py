@@ -2,7 +2,7 @@
 
 from sm_ppl.backends import Array, Function
 from sm_ppl.errors import ScoreMatchingError
-from sm_ppl.objectives.base import Density, Objective
+from sm_ppl.objectives.base import Frozen, Objective
 
 
 class Explicit(Objective):
@@ -22,10 +22,10 @@ class Explicit(Objective):
     def __repr__(self) -> str:
         return "Explicit(...)"
 
-    def features(self, density: Density, x: Array, noise: Array) -> Array:
+    def features(self, density: Frozen, x: Array, noise: Array) -> Array:
         return density.score(x)
 
-    def loss(self, density: Density, x: Array, noise: Array) -> Array:
+    def loss(self, density: Frozen, x: Array, noise: Array) -> Array:
         backend, target = density.backend, density.call(self.target_score, x, "target_score")
         # On a curved support, only the part of the target that lies along it can be matched.
         along = backend.vjp(lambda u: density.support.chart(backend, x, u), backend.xp.zeros_like(x))[1](target)

@@ -7,7 +7,7 @@ from math import prod
 import numpy as np
 
 from sm_ppl.backends import Array, Backend
-from sm_ppl.objectives.base import Density, Objective
+from sm_ppl.objectives.base import Frozen, Objective
 from sm_ppl.supports import Integers
 from sm_ppl.supports.product import pieces_of
 
@@ -32,10 +32,10 @@ class Neighbourly(Objective):
     def curved(self, backend: Backend, ratios: Array, at: Array, exists: Array) -> Array:
         """As `whiten`."""
 
-    def loss(self, density: Density, x: Array, noise: Array) -> Array:
+    def loss(self, density: Frozen, x: Array, noise: Array) -> Array:
         return self.outer(density, x, self.features(density, x, noise))
 
-    def features(self, density: Density, x: Array, noise: Array) -> Array:
+    def features(self, density: Frozen, x: Array, noise: Array) -> Array:
         backend, xp, own, found = density.backend, density.backend.xp, density.log_density(x), []
         for columns, values, _ in self._pieces(density, x):
             flat = xp.reshape(values, (len(x), -1)).T
@@ -44,20 +44,20 @@ class Neighbourly(Objective):
             found.append((moved - own).T)
         return xp.concat(found, axis=-1)
 
-    def outer(self, density: Density, x: Array, features: Array) -> Array:
+    def outer(self, density: Frozen, x: Array, features: Array) -> Array:
         terms = [self.penalty(density.backend, *each) for each in self._split(density, x, features)]
         return sum(density.backend.xp.sum(term.reshape(len(x), -1), axis=-1) for term in terms)
 
-    def whiten(self, density: Density, x: Array, features: Array, at: Array) -> Array:
+    def whiten(self, density: Frozen, x: Array, features: Array, at: Array) -> Array:
         terms = [self.curved(density.backend, *each) for each in self._split(density, x, features, at)]
         return density.backend.xp.concat([term.reshape(len(x), -1) for term in terms], axis=-1)
 
-    def _pieces(self, density: Density, x: Array) -> Iterator[tuple[Array, ...]]:
+    def _pieces(self, density: Frozen, x: Array) -> Iterator[tuple[Array, ...]]:
         for support, columns in pieces_of(density.support, x.shape[1]):
             found = self.neighbours(density.backend, support, x[:, np.array(columns)])
             yield np.array(columns), *(density.backend.xp.permute_dims(each, (2, 3, 0, 1)) for each in found)
 
-    def _split(self, density: Density, x: Array, *arrays: Array) -> Iterator[tuple[Array, ...]]:
+    def _split(self, density: Frozen, x: Array, *arrays: Array) -> Iterator[tuple[Array, ...]]:
         end = 0
         for _, _, exists in self._pieces(density, x):
             start, end = end, end + prod(exists.shape[1:])

@@ -1,10 +1,10 @@
-"""Sliced score matching."""
+"""Sliced score matching (Song, Garg, Shi and Ermon, 2019)."""
 
 from typing import Literal
 
 from sm_ppl.backends import Array, Function
 from sm_ppl.errors import require_choice, require_count
-from sm_ppl.objectives.base import Density
+from sm_ppl.objectives.base import Frozen
 from sm_ppl.objectives.weights import Weight, Weighted
 
 
@@ -40,7 +40,7 @@ class Sliced(Weighted):
     def noise_shape(self, rows: int, width: int) -> tuple[int, ...]:
         return (rows, self.num_projections, width)
 
-    def trace(self, density: Density, pull: Function, h: Array, noise: Array) -> Array:
+    def trace(self, density: Frozen, pull: Function, h: Array, noise: Array) -> Array:
         xp = density.backend.xp
         noise = xp.sign(noise) if self.noise == "rademacher" else noise
         directions = xp.sqrt(h) * xp.permute_dims(noise, (1, 0, 2))

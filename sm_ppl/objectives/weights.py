@@ -7,8 +7,8 @@ import numpy as np
 from scipy import stats
 
 from sm_ppl.backends import Array, Function
-from sm_ppl.errors import ScoreMatchingError
-from sm_ppl.objectives.base import Density, Objective
+from sm_ppl.errors import ScoreMatchingError, warn
+from sm_ppl.objectives.base import Frozen, Objective
 from sm_ppl.supports import Support
 
 Weight: TypeAlias = Literal["auto", "robust"] | Function | None
@@ -31,10 +31,10 @@ class Weighted(Objective):
         return None
 
     @abstractmethod
-    def trace(self, density: Density, pull: Function, h: Array, noise: Array) -> Array:
+    def trace(self, density: Frozen, pull: Function, h: Array, noise: Array) -> Array:
         """``sum_j h_j d_j s_j``, where `pull` multiplies by the score's Jacobian."""
 
-    def weights(self, density: Density, x: Array) -> Array:
+    def weights(self, density: Frozen, x: Array) -> Array:
         if callable(self.weight):
             return density.call(self.weight, x, "weight")
         if self.weight is None:
@@ -42,17 +42,17 @@ class Weighted(Objective):
         h = density.support.weight(density.backend, x, density.scales)
         return h * _trust(density, x)[:, None] if self.robust else h
 
-    def features(self, density: Density, x: Array, noise: Array) -> Array:
+    def features(self, density: Frozen, x: Array, noise: Array) -> Array:
         h = self.weights(density, x)
         return density.backend.xp.sqrt(h) * density.score(self._off_the_edge(density, x, h))
 
-    def loss(self, density: Density, x: Array, noise: Array) -> Array:
+    def loss(self, density: Frozen, x: Array, noise: Array) -> Array:
         backend, xp, h = density.backend, density.backend.xp, self.weights(density, x)
         slope = xp.where(h > 0, self.slope(density, x) + h * density.support.drift(backend, x), 0.0)
         score, pull = backend.vjp(density.local_score(self._off_the_edge(density, x, h)), xp.zeros_like(x))
         return self.trace(density, pull, h, noise) + xp.sum((h * score / 2 + slope) * score, axis=-1)
 
-    def slope(self, density: Density, x: Array) -> Array:
+    def slope(self, density: Frozen, x: Array) -> Array:
         """``d_j h_j``."""
         backend, support, zero = density.backend, density.support, density.backend.xp.zeros_like(x)
         if callable(self.weight):
@@ -66,7 +66,7 @@ class Weighted(Objective):
         trust, trust_slope = backend.value_and_grad(lambda y: _trust(density, y))(x)
         return slope * trust[:, None] + support.weight(backend, x, density.scales) * trust_slope
 
-    def _off_the_edge(self, density: Density, x: Array, h: Array) -> Array:
+    def _off_the_edge(self, density: Frozen, x: Array, h: Array) -> Array:
         """Move what has no weight to where the score is finite, since zero times NaN is not zero."""
         if not (callable(self.weight) or self.robust or density.support.has_edge):
             return x
@@ -78,16 +78,30 @@ class Weighted(Objective):
         return xp.where(h > 0, x, x + float(xp.finfo(x.dtype).eps) ** 0.7 * (inner - x))
 
 
-def _trust(density: Density, x: Array) -> Array:
+def _trust(density: Frozen, x: Array) -> Array:
     """Near one over the bulk of the data, then falling as the eighth power of the distance."""
     distance = density.backend.xp.sum(density.support.remoteness(density.backend, x, density.scales), axis=-1)
     return 1 / (1 + (distance / float(stats.chi2.ppf(0.99, x.shape[-1]))) ** 4)
 
 
-def diagonal(density: Density, pull: Function, like: Array) -> Array:
+def diagonal(density: Frozen, pull: Function, like: Array) -> Array:
     """The diagonal of each row's Jacobian. Rows are independent, so one pass serves a whole column."""
     backend, xp = density.backend, density.backend.xp
     if like.shape[-1] == 1:
         return pull(xp.ones_like(like))
     basis = backend.array(np.eye(like.shape[-1]), like)
     return backend.vmap(lambda unit: pull(xp.broadcast_to(unit, like.shape)) @ unit)(basis).T
+
+
+def require_enough_weight(label: str, weights: np.ndarray, objective: Objective) -> None:
+    if not (weights >= 0).all():
+        raise ScoreMatchingError(f"{label} has a weight that is negative or NaN. Return values of at least 0.")
+    lost = (weights <= 1e-30 * weights.max(0)).mean(0)
+    message = f"{label} has weight zero in {lost.max():.0%} of the rows of column {lost.argmax()}"
+    if lost.max() > 0.5 and objective.uses_scales:
+        raise ScoreMatchingError(
+            f"{message}, which lie on the edge of its support, so the fit would discard most of the data. Model "
+            "those values separately and mask them, or choose a weight with Exact(weight=...)."
+        )
+    if lost.max() > 0.5:
+        warn(f"{message}, so the fit rests on the others.")

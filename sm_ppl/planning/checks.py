@@ -1,128 +1,171 @@
-"""The checks of a block's data and density that need no estimate."""
+"""A model's terms, once its data and its densities have passed the checks that need no estimate."""
+
+from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
 from sm_ppl.backends import Array, Function
-from sm_ppl.errors import ScoreMatchingError, warn
-from sm_ppl.estimation.terms import Term
-from sm_ppl.objectives import Denoising, Objective, choose_objective
+from sm_ppl.backends.linalg import BUDGET
+from sm_ppl.data.batches import BATCH_ROWS, Data
+from sm_ppl.densities.base import Layout
+from sm_ppl.errors import ScoreMatchingError
+from sm_ppl.estimation.dependence import Independent
+from sm_ppl.estimation.function import EstimatingFunction
+from sm_ppl.estimation.reading import Reader, Samples
+from sm_ppl.estimation.terms import ModelTerm
+from sm_ppl.objectives import Denoising, choose_objective
+from sm_ppl.objectives.weights import require_enough_weight
+from sm_ppl.planning.options import Options, generator
 from sm_ppl.planning.smoothness import Smoothness, require_gradient
+from sm_ppl.shortcuts import agree
 from sm_ppl.tracing.blocks import Block
-from sm_ppl.tracing.linear import InValues
 from sm_ppl.tracing.program import Program, Run
 from sm_ppl.tracing.structure import Structure
-from sm_ppl.tracing.validation import require_valid_rows
+from sm_ppl.tracing.validation import require_finite_loss, require_valid_rows
 
 
-def make_term(
-    run: Run,
-    block: Block,
-    objective: Objective | None,
-    rng: np.random.Generator,
-    average: Function | None = None,
-) -> Term:
-    """The term of a block whose data is valid. `average` is as for `Support.scales`, if there are more rows."""
-    backend, objective = run.program.backend, choose_objective(objective, block)
-    require_valid_rows(run, block)
-    x, count = map(backend.numpy, block.rows(run))
-    noise, x = backend.array(rng.standard_normal(objective.noise_shape(*x.shape))), x[count > 0]
-    # Noise gives even a constant column a density.
-    require_variation(block, x, isinstance(objective, Denoising) and x.shape[1] > 1)
-    scales = block.support.scales(backend, x, objective.robust, average or (lambda function: function(x).mean(0)))
-    return Term(run, block, objective, scales, noise)
+def make_terms(
+    run: Run, structure: Structure, options: Options, data: Data, kept: Sequence[np.ndarray] | None = None
+) -> tuple[list[ModelTerm], Reader]:
+    """A term for each block, whose rows are valid and whose scales come from all of them."""
+    backend, blocks = run.program.backend, structure.blocks
+    objectives = [choose_objective(options.objective, block) for block in blocks]
+    for block in blocks:
+        require_valid_rows(run, block)
+    seed = int(generator(None).integers(2**31)) if options.seed is None else options.seed
+    reader, terms = Reader(run, blocks, objectives, data, seed, kept), []
+    if data.rows:
+        reader.fold(partial(_require_valid_batch, reader))
+    for index, (block, objective) in enumerate(zip(blocks, objectives, strict=True)):
+        x = _typical_rows(run, block)
+        # Noise gives even a constant column a density.
+        require_variation(block, x, isinstance(objective, Denoising) and x.shape[1] > 1)
+        average = partial(_average, reader, index) if data.rows else lambda function, x=x: function(x).mean(0)
+        scales = block.support.scales(backend, x, objective.robust, average)
+        terms.append(ModelTerm(run, block, objective, scales, reader.held[index]))
+    return terms, reader
 
 
-def checked_terms(
-    program: Program,
-    structure: Structure,
-    objective: Objective | None,
-    rng: np.random.Generator,
-    spread: float = 0.1,
-) -> list[Term]:
-    """The terms of a model that is to be trained, after all the checks that need no estimate."""
+def trainable_terms(
+    program: Program, structure: Structure, options: Options, data: Data, spread: float = 0.1
+) -> tuple[list[ModelTerm], Reader]:
+    """`make_terms` for training by stochastic gradients, with the checks made within `spread` of the start."""
     backend, point = program.backend, program.near(program.start, 0, spread)
     run = program.at(backend.array(point))
-    terms = [make_term(run, block, objective, rng) for block in structure.blocks]
+    terms, reader = make_terms(run, structure, options, data)
     for term in terms:
-        for smoothness in check_density(term, run, point)[1]:
-            smoothness.check_far(point)
-        term.require_finite(run)
-    both = backend.value_and_grad(lambda p: sum(term.total(program.at(p)) for term in terms))
-    require_gradient(terms[0].block.label, backend.on_numpy(backend.compile(both)), point)
-    return terms
+        Checks(term, point).smoothness.check_far(point)
+        require_finite_loss(run, term.block, ~np.isfinite(term.row_losses(run)))
+    held = reader.over(Data(backend))
+    require_gradient(EstimatingFunction(terms, held, Independent(held)), point)
+    return terms, reader
 
 
-def require_variation(block: Block, x: np.ndarray, smoothed: bool = False) -> None:
+def require_variation(layout: Layout, x: np.ndarray, smoothed: bool = False) -> None:
     if len(x) < 2:
         raise ScoreMatchingError(
-            f"{block.label} has too few rows: one. Put independent rows on the first axis, inside a plate, and "
+            f"{layout.label} has too few rows: one. Put independent rows on the first axis, inside a plate, and "
             "keep that axis out of to_event and event_shape."
         )
-    constant = np.flatnonzero((np.ptp(x, axis=0) == 0) & ~block.support.discrete(block.width))
+    constant = np.flatnonzero((np.ptp(x, axis=0) == 0) & ~layout.support.discrete(layout.width))
     if len(constant) and not smoothed:
         raise ScoreMatchingError(
-            f"{block.label} is constant in column {constant[0]}, so it has no density there. Drop the column."
+            f"{layout.label} is constant in column {constant[0]}, so it has no density there. Drop the column."
         )
 
 
-def check_density(term: Term, run: Run, point: np.ndarray) -> tuple[Function, list[Smoothness]]:
-    """Check a term's density at a run and its unconstrained point.
-
-    Returns its raw features as a function of flat values and data, and the checks to repeat at an estimate.
-    """
-    backend, view = term.backend, InValues(run, term.block)
-
-    def raw(values: Array, x: Array) -> Array:
-        return term.objective.features(term.density(view.log_density(values)), x, term.noise)
-
-    features, values = backend.on_numpy(backend.compile(raw)), backend.numpy(view.natural(run))
-    with run.program.explaining(term.block.label):
-        before = features(values, backend.numpy(term.x))
-    _require_independent_rows(term, lambda x: features(values, x), before)
-    if term.block.support.discrete(term.block.width).all():
-        return features, []
-    _require_weight(term)
-    smoothness = Smoothness(term)
-    smoothness.check(point)
-    return features, [smoothness]
+def _require_valid_batch(reader: Reader, batch: Samples, first: int) -> tuple[()]:
+    for block, sample in zip(reader.blocks, batch, strict=True):
+        x, count = reader.backend.numpy(sample.x), reader.backend.numpy(sample.count)
+        if not (np.isfinite(x).all() and block.support.contains(reader.backend, x)[count > 0].all()):
+            try:
+                require_valid_rows(reader.rerun(sample.covariates), block)
+            except ScoreMatchingError as error:
+                raise ScoreMatchingError(f"Counting from row {first}: {error}") from None
+    return ()
 
 
-def _require_weight(term: Term) -> None:
-    backend = term.backend
-    weights = backend.compile(lambda: term.objective.weights(term.density(lambda x: x), term.x))()
-    require_enough_weight(term.block.label, backend.numpy(weights)[backend.numpy(term.count) > 0], term.objective)
+def _average(reader: Reader, index: int, function: Function) -> np.ndarray:
+    """The mean of a function of a block's rows, as `Support.scales` takes it."""
+
+    def sums(batch: Samples, _: int) -> tuple[np.ndarray, float]:
+        x, count = reader.backend.numpy(batch[index].x), reader.backend.numpy(batch[index].count)
+        return count[count > 0] @ function(x[count > 0]), count.sum()
+
+    total, rows = reader.fold(sums)
+    return total / rows
 
 
-def require_enough_weight(label: str, weights: np.ndarray, objective: Objective) -> None:
-    if not (weights >= 0).all():
-        raise ScoreMatchingError(f"{label} has a weight that is negative or NaN. Return values of at least 0.")
-    lost = (weights <= 1e-30 * weights.max(0)).mean(0)
-    message = f"{label} has weight zero in {lost.max():.0%} of the rows of column {lost.argmax()}"
-    if lost.max() > 0.5 and objective.uses_scales:
-        raise ScoreMatchingError(
-            f"{message}, which lie on the edge of its support, so the fit would discard most of the data. Model "
-            "those values separately and mask them, or choose a weight with Exact(weight=...)."
-        )
-    if lost.max() > 0.5:
-        warn(f"{message}, so the fit rests on the others.")
+def _typical_rows(run: Run, block: Block) -> np.ndarray:
+    """Equally weighted rows with the law of each column of the data, whatever the order of its rows."""
+    backend = run.program.backend
+    x, count = map(backend.numpy, block.rows(run))
+    if block.is_partly_masked(run):
+        x = x.copy()
+        for column, kept in zip(x.T, backend.numpy(block.kept(run)).T, strict=True):
+            if kept.any() and len(gaps := np.flatnonzero(~kept & (count > 0))):
+                column[gaps] = np.quantile(column[kept], (np.arange(len(gaps)) + 0.5) / len(gaps), method="nearest")
+    x, count = x[count > 0], count[count > 0]
+    if np.ptp(count) == 0:
+        return x
+    # Systematic resampling, which repeats whole counts exactly.
+    order, total = np.lexsort((count, *x.T)), count.sum()
+    size = int(total) if (count % 1 == 0).all() and total * x.shape[1] <= BUDGET else max(len(x), BATCH_ROWS)
+    return x[order][np.searchsorted(count[order].cumsum(), (np.arange(size) + 0.5) * total / size)]
 
 
-def _require_independent_rows(term: Term, features: Function, before: np.ndarray) -> None:
-    """The gradient of the total is each row's score only if no row's density reads another row."""
-    x, rng = term.backend.numpy(term.x), np.random.default_rng(0)
-    size = np.median(np.abs(np.nan_to_num(before)), axis=0)
-    for _ in range(3):
-        fixed = rng.random(len(x)) < 0.5
-        after = features(np.where(fixed[:, None], x, rng.permutation(x)))
-        if not np.allclose(
-            after[fixed],
-            before[fixed],
-            rtol=1e-7,
-            atol=1e-9 * (size + term.objective.discrete),
-            equal_nan=True,
-        ):
+class Checks:
+    """The checks of a term's density. They run at the start, and `require_local` again at the answer."""
+
+    def __init__(self, term: ModelTerm, point: np.ndarray) -> None:
+        self.term, self.smoothness = term, Smoothness(term)
+        backend, block, sample = term.backend, term.block, term.sample
+        self.x, self.count = map(backend.numpy, block.rows(term.run))
+
+        def features(point: Array, x: Array) -> Array:
+            return term.raw_features(term.program.at(point), sample._replace(x=x))
+
+        self._features = backend.on_numpy(backend.compile(features))
+        with term.program.explaining(block.label):
+            self._features(point, self.x)
+        self._deepest = np.zeros(len(self.x), bool)
+        if self.smoothness.smooth.any():
+            weights = backend.compile(lambda: term.objective.weights(term.frozen(None, sample), sample.x))()
+            require_enough_weight(block.label, backend.numpy(weights)[self.count > 0], term.objective)
+            self._deepest[backend.numpy(weights).argmax(0)] = True
+        self.require_local(term.program.near(point, 1, 0.01))
+        self.smoothness.check(point)
+
+    def require_local(self, point: np.ndarray) -> None:
+        """Refuse a term of one row that reads anything but fixed data of its own."""
+        block, backend, rng = self.term.block, self.term.backend, np.random.default_rng(0)
+        run = self.term.program.at(backend.array(point))
+        if not all(map(agree, map(backend.numpy, block.rows(run)), (self.x, self.count))):
             raise ScoreMatchingError(
-                f"{term.block.label} has rows that are not independent: the density of one reads the others, as "
-                "with a mean over rows, BatchNorm in training mode or a time series. Pass lagged values as "
-                "covariates, or make each whole series one row."
+                f"{block.label} has data, a mask or a scale that depends on the parameters. Observe the data as it "
+                "is, and move the parameters into its density."
             )
+        before = self._features(point, self.x)
+        tolerance = 1e-9 * (np.median(np.abs(np.nan_to_num(before)), axis=0) + self.term.objective.discrete)
+
+        def moves(x: np.ndarray, rows: np.ndarray) -> bool:
+            return not np.allclose(self._features(point, x)[rows], before[rows], 1e-7, tolerance, equal_nan=True)
+
+        # The gradient of the total is each row's score only if no row's density reads another row.
+        for _ in range(3):
+            # Entries on an edge are moved towards the deepest rows, so those stay.
+            fixed = (rng.random(len(self.x)) < 0.5) | self._deepest
+            if moves(np.where(fixed[:, None], self.x, rng.permutation(self.x)), fixed):
+                raise ScoreMatchingError(
+                    f"{block.label} has rows that are not independent: the density of one reads the others, as "
+                    "with a mean over rows, BatchNorm in training mode or a time series. Pass lagged values as "
+                    "covariates, or make each whole series one row."
+                )
+        if block.is_partly_masked(run):
+            refilled = np.where(backend.numpy(block.kept(run)), self.x, block.support.near(backend, self.x, rng))
+            if moves(refilled, self.count > 0):
+                raise ScoreMatchingError(
+                    f"{block.label} has rows with some entries masked, whose loss still reads those entries. A "
+                    "missing entry of a coupled row would have to be integrated out. Mask the whole row."
+                )

@@ -1,6 +1,7 @@
 """Networks, alone or inside a model, as problems for minibatch training."""
 
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,19 +11,30 @@ from scipy.spatial.distance import pdist, squareform
 
 from sm_ppl.backends import Array, Unsupported
 from sm_ppl.backends.training import Weights
+from sm_ppl.data.batches import Data
 from sm_ppl.errors import ScoreMatchingError
-from sm_ppl.estimation.minibatches import Problem
-from sm_ppl.estimation.terms import Term
-from sm_ppl.objectives import Denoising, Density, Exact, Objective, Sliced, choose_objective
-from sm_ppl.planning.checks import checked_terms, require_variation
-from sm_ppl.tracing.batches import row_arrays
+from sm_ppl.estimation.minibatches import Arrays, Problem
+from sm_ppl.estimation.terms import Sample, Term, describe
+from sm_ppl.objectives import Denoising, Exact, Objective, Sliced, choose_objective
+from sm_ppl.planning.checks import require_variation, trainable_terms
+from sm_ppl.planning.options import Options
+from sm_ppl.planning.planner import Planner
+from sm_ppl.planning.verification import verify_batches
+from sm_ppl.shortcuts import Failed, Shortcut
+from sm_ppl.tracing.blocks import Block
 from sm_ppl.tracing.network import Network
 from sm_ppl.tracing.program import Program
-from sm_ppl.tracing.structure import Structure, find_structure
+from sm_ppl.tracing.structure import find_structure
 from sm_ppl.tracing.validation import require_finite
 
 MAX_EXACT_WIDTH = 10
 _MIN_ROWS = 20
+
+_SPREAD = 0.02
+"""How far the checks move each starting weight, to get away from zeros."""
+
+_ROUNDING = 1e-3
+"""How far two ways to a network's second derivatives may differ in single precision."""
 
 
 def choose_sigmas(x: np.ndarray, count: int | None) -> np.ndarray:
@@ -63,54 +75,97 @@ def standardized(network: Network, x: np.ndarray, objective: Objective | None) -
     return network.changed(sigmas=sigmas, data=x, trained=True, **scaling), objective
 
 
-def network_problem(network: Network, x: np.ndarray, objective: Objective) -> Problem:
-    host, backend, block = network.host, network.host.backend, network.block
+def network_problem(network: Network, x: np.ndarray, objective: Objective, data: Data | None = None) -> Problem:
+    """`x` holds the rows or, if they are too many and lie in `data`, a sample of them."""
+    host, backend, layout = network.host, network.host.backend, network.block
     with host.isolated():
         # A sample that holds each column's extremes, so that none is constant by chance.
-        sample = x[np.unique([*range(0, len(x), 1 + len(x) // 64), *x.argmax(0), *x.argmin(0)])]
-        program = Program.bind(host, network, (sample.reshape(-1, *block.parts[0].event_shape),))
-        cheap = Sliced() if isinstance(objective, Exact) and block.width > MAX_EXACT_WIDTH else objective
-        checked_terms(program, find_structure(program), cheap, np.random.default_rng(0), 0.02)
-    scales = block.support.scales(backend, x, objective.robust, lambda function: function(x).mean(0))
-    units = network.scale.mean() ** 2 if len(network.sigmas) == 1 else 1.0
+        few = x[np.unique([*range(0, len(x), 1 + len(x) // 64), *x.argmax(0), *x.argmin(0)])]
+        program = Program.bind(host, network, (few.reshape(-1, *layout.parts[0].event_shape),))
+        cheap = Sliced() if isinstance(objective, Exact) and layout.width > MAX_EXACT_WIDTH else objective
+        trainable_terms(program, find_structure(program), Options(cheap), Data(backend), _SPREAD)
+    scales = layout.support.scales(backend, x, objective.robust, lambda function: function(x).mean(0))
+    term = Term(network.density, objective, scales)
+    units = float((network.scale.mean() ** 2 if len(network.sigmas) == 1 else 1.0) / layout.width)
 
     def losses(weights: Weights, arrays: Any, noise: Array, forward: bool = False) -> Array:
-        y, log_density = arrays["x"], partial(network.log_density_at, weights)
-        density = Density(backend, block, block.support, log_density, scales.map(lambda v: backend.array(v, y)))
-        density = replace(density, own_score=partial(network.score_at, weights), forward=forward)
-        return objective.loss(density, y, noise) * float(units / block.width)
+        frozen = replace(term.frozen(weights, Sample(arrays["x"], 1.0, noise, {})), forward=forward)
+        return objective.loss(frozen, arrays["x"], noise) * units
 
-    problem = Problem(network.weights, {"x": x}, losses, lambda rows: objective.noise_shape(rows, block.width))
-    if isinstance(objective, Exact) and network.has_density:
-        few = network.weights, {"x": backend.array(x[:4], network.like)}, backend.array(np.zeros(0))
-        with suppress(Unsupported):
-            general, forward = (
-                backend.numpy(backend.compile(partial(losses, forward=each))(*few)) for each in (False, True)
-            )
-            if np.allclose(forward, general, rtol=1e-3, atol=1e-4 * np.abs(general).max()):
-                return problem._replace(losses=partial(losses, forward=True), passes=block.width)
-    return problem
+    def take(index: np.ndarray) -> Arrays:
+        return {"x": x[index] if data is None else network.rows(data.take(index)[0][0])}
 
+    rows = len(x) if data is None else data.rows
+    problem = Problem(network.weights, rows, take, losses, lambda rows: objective.noise_shape(rows, layout.width))
+    if not (isinstance(objective, Exact) and network.has_density and backend.plan.allows(Shortcut.LAPLACIAN)):
+        return problem
+    batch = {"x": backend.array(x[:: -(-len(x) // 4)], network.like)}, backend.array(np.zeros(0))
+    forward, plain = (backend.compile(partial(losses, forward=each)) for each in (True, False))
 
-def program_problem(program: Program, structure: Structure, objective: Objective | None) -> tuple[Problem, str]:
-    """The problem of an ordinary model that holds a network, and its objective's name."""
-    run, block = program.probe(0), structure.blocks[0]
-    arrays = row_arrays(program, structure)
-    others = [site for site in run.of_kind("latent", "observed", "factor") if site.name not in structure.replaced]
-    if not arrays or others or len(structure.blocks) > 1:
-        raise ScoreMatchingError(
-            f"{block.label}: fit trains by minibatch only a model with one scored site, no priors, and its rows on "
-            "the first axis of its arguments. Train this one with SVI and ScoreMatchingLoss."
+    def verify(weights: Weights) -> None:
+        try:
+            fast, slow = (backend.numpy(each(weights, *batch)) for each in (forward, plain))
+        except Unsupported as reason:
+            raise Failed(Shortcut.LAPLACIAN, str(reason)) from reason
+        # A loss is a difference of terms of order one, which keep their rounding where they cancel.
+        backend.plan.verify(
+            Shortcut.LAPLACIAN, np.r_[fast, np.ones(len(fast))], np.r_[slow, np.ones(len(slow))], _ROUNDING
         )
-    if objective is None and not block.support.discrete(block.width).any():
-        objective = default_objective(block.width)
-    [term] = checked_terms(program, structure, objective, np.random.default_rng(0), 0.02)
+
+    verify(network.weights)
+    return problem._replace(losses=partial(losses, forward=True), passes=layout.width, verify=verify)
+
+
+def program_problem(planner: Planner, batch_size: int) -> tuple[Problem, str, Callable[[np.ndarray], None]]:
+    """The problem of an ordinary model that holds a network, its description, and the check of its answer."""
+    program, structure, options, backend = planner.program, planner.structure, planner.options, planner.backend
+    block, sites = structure.blocks[0], program.probe(0).of_kind("latent", "observed", "factor")
+    if any(site.name not in structure.replaced for site in sites) or len(structure.blocks) > 1:
+        raise ScoreMatchingError(
+            f"{block.label}: fit trains by minibatch only a model with one scored site and no priors. Train this "
+            "one with SVI and ScoreMatchingLoss."
+        )
+    if options.objective is None and not block.support.discrete(block.width).any():
+        options = replace(options, objective=default_objective(block.width))
+    held = program.arguments.filled()
+    data = planner.data.unsharded() if planner.data else Data.of(backend, held)
+    with _refusing_minibatches(block):
+        [term], reader = trainable_terms(program, structure, options, data, _SPREAD)
+    minibatches = reader.over(Data.of(backend, Data.of(backend, held).pilot(), min(batch_size, data.rows // 2)))
 
     def losses(weights: Weights, arrays: Any, noise: Array) -> Array:
         run = program.with_arrays(arrays).at(weights["point"])
-        batch = Term(run, block, term.objective, term.scales, noise)
-        return batch.count * batch.losses(run) / block.width
+        sample = Sample(*block.rows(run), noise, arrays)
+        return sample.count * term.losses(run, sample) / block.width
 
-    weights = {"point": program.backend.array(program.start)}
-    problem = Problem(weights, arrays, losses, lambda rows: term.objective.noise_shape(rows, block.width))
-    return problem, term.describe()
+    def take(index: np.ndarray) -> Arrays:
+        return {name: backend.numpy(rows) for name, rows in reader.arrays(data.take(index)).items()}
+
+    def verify(point: np.ndarray) -> None:
+        with _refusing_minibatches(block):
+            verify_batches(minibatches, structure, point[None])
+
+    verify(program.near(program.start, 0, _SPREAD))
+    weights, noise_shape = (
+        {"point": backend.array(program.start)},
+        partial(term.objective.noise_shape, width=block.width),
+    )
+    return (
+        Problem(weights, data.rows, take, losses, noise_shape),
+        describe(term.objective, block, reader.counted()[0]),
+        verify,
+    )
+
+
+@contextmanager
+def _refusing_minibatches(block: Block) -> Iterator[None]:
+    """Training has no route without batches to fall back on."""
+    try:
+        yield
+    except Failed as failure:
+        if failure.shortcut is not Shortcut.BATCHES:
+            raise
+        raise ScoreMatchingError(
+            f"{block.label} cannot be trained by minibatch, because {failure.reason}. Train it with SVI and "
+            "ScoreMatchingLoss."
+        ) from None

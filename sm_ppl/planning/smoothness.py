@@ -7,7 +7,8 @@ import numpy as np
 
 from sm_ppl.backends import Array, Function
 from sm_ppl.errors import ScoreMatchingError
-from sm_ppl.estimation.terms import Term
+from sm_ppl.estimation.function import EstimatingFunction
+from sm_ppl.estimation.terms import ModelTerm
 
 _SEGMENTS = 512
 _JUMP = 1e-4
@@ -17,17 +18,19 @@ _JUMP = 1e-4
 class Smoothness:
     """Checks of a term's density in its continuous columns."""
 
-    def __init__(self, term: Term) -> None:
+    def __init__(self, term: ModelTerm) -> None:
         self.term, self.rng = term, np.random.default_rng(0)
         self.smooth = ~term.block.support.discrete(term.block.width)
-        self.has_values = not term.block.summed and getattr(term.program.model, "has_density", True)
-        self.counts = term.backend.numpy(term.count) > 0
-        x = term.backend.numpy(term.x)
+        self.has_values = not term.block.summed and term.density.has_values
+        self.counts = term.backend.numpy(term.sample.count) > 0
+        x = term.backend.numpy(term.sample.x)
         self.x = np.broadcast_to(x, (-(-_SEGMENTS // len(x)), *x.shape))
         self.shift = (x[self.rng.integers(len(x), size=self.x.shape[:2])] - x) * self.smooth
 
     def check(self, point: np.ndarray) -> None:
         """Refuse wrong derivatives, a kink or a jump among the data, and angles without a period."""
+        if not self.smooth.any():
+            return
         self._require_period(point)
         self._require_derivatives(point)
         if self.term.objective.second_order and np.isfinite(self._kinks(point, self.x, self.shift)).any():
@@ -35,7 +38,7 @@ class Smoothness:
 
     def check_far(self, point: np.ndarray) -> None:
         """Refuse a kink away from the data that the parameters move, since nothing draws it to its place."""
-        if self.term.objective.second_order:
+        if self.smooth.any() and self.term.objective.second_order:
             # From a row's mirror image to another row.
             start, shift = np.where(self.smooth, -self.x, self.x), 2 * self.x * self.smooth + self.shift
             here = self._kinks(point, start, shift)
@@ -47,7 +50,9 @@ class Smoothness:
     def check_reach(self, point: np.ndarray) -> None:
         """Refuse a density that ends just past the data, inside its declared support."""
         term, x = self.term, self.x[0][self.counts]
-        if callable(getattr(getattr(term.objective, "smooth", term.objective), "weight", None)):
+        if not self.smooth.any() or callable(
+            getattr(getattr(term.objective, "smooth", term.objective), "weight", None)
+        ):
             return  # The user's own weight may vanish on an edge that the support does not show.
         ends = np.stack([x.min(0), x.max(0)]) + np.outer([-0.25, 0.25], term.scales.spread)
         chosen = self.rng.choice(np.flatnonzero(self.smooth), self.x.shape[:2])[..., None]
@@ -132,7 +137,7 @@ class Smoothness:
 
     def _project(self, x: Array) -> Array:
         """Bring a point of a chord back on to a curved support."""
-        density = self.term.density(lambda x: x)
+        density = self.term.frozen(None, self.term.sample)
         density, own = (density, x) if self.smooth.all() else density.restrict(x, self.smooth)
         return density.embed(density.support.chart(density.backend, own, density.backend.xp.zeros_like(own)))
 
@@ -155,17 +160,17 @@ class Smoothness:
 
 
 @np.errstate(all="ignore")
-def require_gradient(label: str, value_and_grad: Function, point: np.ndarray) -> None:
+def require_gradient(function: EstimatingFunction, point: np.ndarray) -> None:
     """A loss can be right while its gradient, a third derivative of the density, is not."""
     direction = np.random.default_rng(0).normal(size=len(point))
-    value, gradient = value_and_grad(point)
+    value, gradient = function.value_and_grad(point)
     for step in (1e-5, 1e-8, 1e-11):
-        ahead, behind = (value_and_grad(point + sign * step * direction)[0] for sign in (1, -1))
+        ahead, behind = (function.value_and_grad(point + sign * step * direction)[0] for sign in (1, -1))
         error = abs((ahead - behind) / (2 * step) - gradient @ direction)
         if not error > 1e-3 * np.linalg.norm(gradient * direction) + 1e-15 * abs(value) / step:
             return
     raise ScoreMatchingError(
-        f"{label}: the loss has a gradient that differs from finite differences. An operation in the model is "
+        f"{function.label}: the loss has a gradient that differs from finite differences. An operation in the model is "
         "not smooth or has wrong higher derivatives in the framework, as torch's InstanceNorm and detach do. "
         "Use elementary operations."
     )

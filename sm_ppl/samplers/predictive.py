@@ -77,7 +77,7 @@ def _by_chains(program: Program, block: Block, known: Values, rng: np.random.Gen
         )
 
     few = [{name: backend.array(values[i]) for name, values in known.items()} for i in notable(known)]
-    density = Conditional(program.run(few[0]), block)
+    density = Conditional(program.run(few[0]), block, few[1:])
     for values in few:
         require_normalizable(density.at(values))
     tempered = TemperedChains(density, backend, rng)

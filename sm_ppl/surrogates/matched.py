@@ -1,7 +1,7 @@
 """Models in which a score-matching factor replaces the scored sites, for the hosts' own inference."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from math import prod
 from typing import Any
@@ -11,8 +11,8 @@ import numpy as np
 from sm_ppl.backends import Array, Function
 from sm_ppl.data.arguments import Arguments, align_arguments
 from sm_ppl.errors import ScoreMatchingError
-from sm_ppl.estimation.terms import Term
-from sm_ppl.surrogates.adjusted import Calibration
+from sm_ppl.estimation.terms import Sample, Term
+from sm_ppl.surrogates.base import Surrogate
 from sm_ppl.surrogates.guards import Guard, unchanged
 from sm_ppl.tracing.program import Program
 from sm_ppl.tracing.structure import Structure
@@ -77,10 +77,10 @@ class Calibrated(Matched):
     rebuild: Function
 
     def __init__(
-        self, program: Program, structure: Structure, calibration: Calibration, remedy: str, batches: bool = False
+        self, program: Program, structure: Structure, surrogate: Surrogate, remedy: str, batches: bool = False
     ) -> None:
         super().__init__(program, structure)
-        self.calibration = calibration
+        self.surrogate = surrogate
         self.guards = [unchanged(program, structure, remedy, batches)]
         self._shapes = {name: tuple(value.shape) for name, value in program.probe(0).values.items()}
 
@@ -107,7 +107,7 @@ class Calibrated(Matched):
     @cached_property
     def _energy(self) -> Function:
         return self.program.backend.in_float64(
-            lambda values: self.calibration.energy(self.calibration.loss.program.run(values))
+            lambda values: self.surrogate.energy(self.surrogate.function.program.run(values))
         )
 
 
@@ -120,25 +120,23 @@ class Direct(Matched):
         A guard of each step's run.
     """
 
-    def __init__(self, program: Program, structure: Structure, terms: list[Term], weight: float) -> None:
+    def __init__(self, program: Program, structure: Structure, terms: Sequence[Term], weight: float) -> None:
         super().__init__(program, structure)
-        self.weight = weight
+        self.terms, self.weight = terms, weight
         self.check: Function = lambda run: 1
-        self._settings = [(term.block, term.objective, term.scales) for term in terms]
 
     def energy(self, arguments: Arguments, values: Mapping[str, Array]) -> Array:
         host, backend = self.program.host, self.program.backend
         program, total = Program(host, self.program.model, arguments, trees=self.program.trees), 0.0
         with host.unvalidated():
             run = program.run(values)
-            for block, objective, scales in self._settings:
-                x = block.rows(run).x
-                noise = backend.array(host.normal(objective.noise_shape(*x.shape)), x)
-                term = Term(run, block, objective, scales, noise)
-                if not (backend.is_traced(x) or backend.is_traced(term.count)):
+            for block, term in zip(self.structure.blocks, self.terms, strict=True):
+                x, count = block.rows(run)
+                noise = backend.array(host.normal(term.objective.noise_shape(*x.shape)), x)
+                if not (backend.is_traced(x) or backend.is_traced(count)):
                     require_valid_rows(run, block)
-                losses = term.losses(run)
+                losses = term.losses(run, Sample(x, count, noise, {}))
                 if not backend.is_traced(losses):
                     require_finite_loss(run, block, ~np.isfinite(backend.numpy(losses)))
-                total = total + backend.xp.sum(term.count * losses)
+                total = total + backend.xp.sum(count * losses)
         return self.weight * total * self.check(run)

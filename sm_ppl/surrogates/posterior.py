@@ -9,17 +9,18 @@ from sm_ppl.backends import Array
 from sm_ppl.backends.linalg import Spectrum, hessian
 from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.estimation.newton import Minimum, Tick, minimize
-from sm_ppl.estimation.total import Loss
-from sm_ppl.samplers.run import Draws, Sampling, run_chains
+from sm_ppl.samplers.chains import Draws
+from sm_ppl.samplers.run import Sampling, run_chains
 from sm_ppl.supports import Real
-from sm_ppl.surrogates.adjusted import Calibration
+from sm_ppl.surrogates.base import Surrogate
+from sm_ppl.tracing.structure import Structure
 from sm_ppl.tracing.validation import require_finite_arguments
 
 Result = TypeVar("Result")
 
 
 class Posterior:
-    """Priors and ordinary likelihoods, times the calibrated energy.
+    """Priors and ordinary likelihoods, times the surrogate.
 
     Parameters
     ----------
@@ -27,20 +28,20 @@ class Posterior:
         Whether the density is that of the unconstrained coordinates, as samplers need.
     """
 
-    def __init__(self, loss: Loss, calibration: Calibration, *, jacobian: bool) -> None:
-        self.loss, self.program, self.calibration, self.jacobian = loss, loss.program, calibration, jacobian
-        backend = loss.backend
+    def __init__(self, structure: Structure, surrogate: Surrogate, *, jacobian: bool) -> None:
+        self.structure, self.surrogate, self.jacobian = structure, surrogate, jacobian
+        self.program, backend = surrogate.function.program, surrogate.function.backend
         self._both = backend.on_numpy(backend.compile(backend.value_and_grad(self.potential)))
-        self.hessian = hessian(backend, self.potential, loss.cost + calibration.cost)
+        self.hessian = hessian(backend, self.potential, surrogate.function.cost + surrogate.cost)
 
     def potential(self, point: Array) -> Array:
         run = self.program.at(point)
-        energy = self.calibration.energy(run) - self.loss.structure.log_rest(run)
+        energy = self.surrogate.energy(run) - self.structure.log_rest(run)
         return energy - run.log_jacobian if self.jacobian else energy
 
     def mode(self, tick: Tick, tolerance: float, iterations: int) -> Minimum:
         # The loss may have left a parameter at an edge, where a prior's density is zero.
-        starts = [self.calibration.start, self.program.start, self.program.near(self.program.start, 0)]
+        starts = [self.surrogate.start, self.program.start, self.program.near(self.program.start, 0)]
         starts = [start for start in starts if all(np.isfinite(part).all() for part in self._both(start))]
         if not starts:
             require_finite_arguments(self.program, "The posterior is not finite")
@@ -48,36 +49,34 @@ class Posterior:
                 "The priors or the ordinary likelihoods are not finite at the start. Check that their data lies "
                 "in their supports, or start elsewhere with init=."
             )
-        constrained, curvature = (
-            self.program.flags("constrained"),
-            lambda point, _: (self.hessian(point), 1.0),
+        constrained = self.program.flags("constrained")
+        return minimize(
+            self._both, lambda point, _: (self.hessian(point), 1.0), starts[0], constrained, tick, tolerance, iterations
         )
-        return minimize(self._both, curvature, starts[0], constrained, tick, tolerance, iterations)
 
-    def settle(self, infer: Callable[["Posterior"], tuple[Result, np.ndarray]]) -> tuple[Result, str]:
-        """Repeat `infer` until the energy proves accurate at the points that it gives beside its result."""
+    def settle(self, infer: Callable[["Posterior"], tuple[Result, np.ndarray]]) -> tuple[Result, Surrogate]:
+        """Repeat `infer` until the surrogate proves accurate at the points that it gives beside its result."""
         result, points = infer(self)
-        finer = self.calibration.verified(points)
+        finer = self.surrogate.verified(points)
         if finer is None:
             raise ScoreMatchingError(
-                f"{self.loss.label} needs its likelihood, but the normalizer could not be summed accurately over "
-                "the posterior. Use priors that keep the density normalizable and its scale away from zero."
+                f"{self.surrogate.function.label} needs its likelihood, but the normalizer could not be summed "
+                "accurately over the posterior. Use priors that keep the density normalizable and its scale away "
+                "from zero."
             )
-        if finer is self.calibration:
-            return result, finer.method
-        return Posterior(self.loss, finer, jacobian=self.jacobian).settle(infer)
+        if finer is self.surrogate:
+            return result, finer
+        return Posterior(self.structure, finer, jacobian=self.jacobian).settle(infer)
 
     def sample(self, plan: Sampling, rng: np.random.Generator) -> tuple[Draws, np.ndarray]:
         """The draws, and a few of them."""
-        backend, xp = self.loss.backend, self.loss.backend.xp
-        centre, root = self._laplace(rng)
+        backend, xp = self.program.backend, self.program.backend.xp
+        centre, root = self.laplace(rng)
         start = []
         for _ in range(plan.num_chains):
             # Overdispersed, so that R-hat means something, but not so far that a curved posterior is left.
-            offset, limit = (
-                1.5 * root @ rng.standard_normal(len(centre)),
-                self._both(centre)[0] + 10 + 2 * len(centre),
-            )
+            offset = 1.5 * root @ rng.standard_normal(len(centre))
+            limit = self._both(centre)[0] + 10 + 2 * len(centre)
             offsets = (offset * 0.5**halving for halving in range(60))
             start.append(centre + next((each for each in offsets if self._both(centre + each)[0] < limit), 0))
 
@@ -89,14 +88,12 @@ class Posterior:
         draws = run_chains(self.program.host, Real(), log_density, np.array(start)[:, None], plan, rng, root[None])
         return draws, draws.positions[:, :: -(-plan.num_samples // 3), 0].reshape(-1, len(centre))
 
-    def _laplace(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    def laplace(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """A centre and a symmetric root of the covariance there, for starting and preconditioning chains."""
-        mode, constrained = (
-            self.mode(lambda _: None, 1e-3, 60 if self.calibration.informed else 5),
-            self.program.flags("constrained"),
-        )
+        mode = self.mode(lambda _: None, 1e-3, 60 if self.surrogate.informed else 5)
+        constrained = self.program.flags("constrained")
         # A centred hierarchy has its mode in the neck of a funnel, where the curvature is no guide.
-        centre = self.calibration.start if self.calibration.informed and not mode.converged else mode.point
+        centre = self.surrogate.start if self.surrogate.informed and not mode.converged else mode.point
         curvature = np.nan_to_num(self.hessian(centre))
         spectrum = Spectrum.of(curvature)
         values = np.maximum(np.abs(spectrum.values), 1e-12 if mode.converged else 1e-3)

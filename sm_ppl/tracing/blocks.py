@@ -1,6 +1,5 @@
 """A block is data that shares one density for each row, flattened to a matrix of rows and coordinates."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import reduce
 from math import prod
@@ -10,20 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sm_ppl.backends import Array, Function
-from sm_ppl.errors import listed
-from sm_ppl.supports import Support
+from sm_ppl.densities.base import Layout, Part
 from sm_ppl.tracing.program import Run
 from sm_ppl.tracing.site import Site
-
-
-class Part(NamedTuple):
-    """An observed site, an argument of the model, or one array that is both."""
-
-    name: str
-    event_shape: tuple[int, ...]
-    is_site: bool = True
-    argument: str | None = None
-    support: Support | None = None
 
 
 class Rows(NamedTuple):
@@ -34,27 +22,10 @@ class Rows(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Block:
-    """One or more scored variables, and the factors that depend on them.
+class Block(Layout):
+    """One or more scored variables of a model, and the factors that depend on them."""
 
-    Attributes
-    ----------
-    summed : bool
-        Whether a factor is already summed over rows, so that only the total log density is known.
-    """
-
-    parts: tuple[Part, ...]
-    factors: tuple[str, ...]
-    support: Support
-    summed: bool = False
-
-    @property
-    def label(self) -> str:
-        return f"Site {listed([part.name for part in self.parts])}"
-
-    @property
-    def width(self) -> int:
-        return sum(prod(part.event_shape) for part in self.parts)
+    factors: tuple[str, ...] = ()
 
     @property
     def terms(self) -> list[str]:
@@ -70,26 +41,6 @@ class Block:
         part = self.parts[0]
         shape = (run.sites[part.name].value if part.is_site else run.program.arguments.arrays[part.name]).shape
         return tuple(shape[: len(shape) - len(part.event_shape)])
-
-    def join(self, xp: Any, values: Mapping[str, Array]) -> Array:
-        """Put the parts side by side, each flattened, on the last axis."""
-        flat = []
-        for part in self.parts:
-            value = values[part.name]
-            batch = value.shape[: value.ndim - len(part.event_shape)]
-            flat.append(xp.reshape(value, (*batch, prod(part.event_shape))))
-        return xp.concat(flat, axis=-1) if len(flat) > 1 else flat[0]
-
-    def split(self, x: Array, batch: tuple[int, ...]) -> dict[str, Array]:
-        """Undo `join`, giving the leading axes the shape `batch`."""
-        ends = np.cumsum([prod(part.event_shape) for part in self.parts]).tolist()
-        pieces = [x[..., a:b] for a, b in zip([0, *ends], ends, strict=False)] if len(ends) > 1 else [x]
-        return {p.name: v.reshape((*batch, *p.event_shape)) for p, v in zip(self.parts, pieces, strict=True)}
-
-    def export(self, x: np.ndarray, batch: tuple[int, ...]) -> dict[str, np.ndarray]:
-        """`split`, with the parts that are discrete as integers."""
-        discrete = self.split(self.support.discrete(self.width), ())
-        return {name: v.astype(int) if discrete[name].all() else v for name, v in self.split(x, batch).items()}
 
     def kept(self, run: Run) -> Array:
         """Which entries are not masked, as a matrix, or None if all count."""
@@ -113,6 +64,11 @@ class Block:
 
         return xp.reshape(self.join(xp, {part.name: entries(part) for part in self.parts}), (prod(rows), -1))
 
+    def is_partly_masked(self, run: Run) -> bool:
+        """Whether some row has both entries that count and entries that do not."""
+        kept = self.kept(run)
+        return kept is not None and bool(run.program.backend.numpy(kept != kept[:, :1]).any())
+
     def rows(self, run: Run) -> Rows:
         """The data, with masked entries, which may hold anything, replaced by the first that counts."""
         backend, shape = run.program.backend, self.row_shape(run)
@@ -129,10 +85,11 @@ class Block:
         """The term whose scale weighs the rows."""
         return next(run.sites[name] for name in self.terms if not run.sites[name].flat)
 
-    def log_density(self, run: Run, masked: bool = True) -> Function:
+    def log_density(self, run: Run, masked: bool = True, sigma: Array = None) -> Function:
         """The log density of each row, as a function of the data matrix.
 
-        Without `masked`, a row that is left out of the fit has the density that it would have had.
+        Without `masked`, a row that is left out of the fit has the density that it would have had. `sigma` is for a
+        noise-conditional site.
         """
         xp, rows = run.program.backend.xp, self.row_shape(run)
         # Among several terms, masks choose which apply to a row.
@@ -140,6 +97,9 @@ class Block:
 
         def log_density(x: Array) -> Array:
             values = self.split(x, rows)
+            if sigma is not None:
+                site = self.lead(run)
+                return site.evaluate(site.base.at_noise, values[site.name], sigma)
             data = {p.name: values[p.name] for p in self.parts if p.is_site}
             arrays = {p.argument: values[p.name] for p in self.parts if p.argument}
             # Only factors follow the argument. A distribution that reads it treats it as a covariate.

@@ -1,17 +1,22 @@
 """A block's density at fixed parameters, as a function that takes any batch of points."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from copy import copy
 from math import prod
+from typing import Any
 
 import numpy as np
 
-from sm_ppl.backends import Array, Backend, Function
+from sm_ppl.backends import Array
+from sm_ppl.densities.base import Context, Density
 from sm_ppl.errors import ScoreMatchingError
+from sm_ppl.shortcuts import Shortcut, agree
 from sm_ppl.supports.kinds import is_distribution
 from sm_ppl.tracing.blocks import Block
 from sm_ppl.tracing.program import Run
+
+Values = Mapping[str, Array]
 
 
 class Conditional:
@@ -25,20 +30,24 @@ class Conditional:
         The data that the model was given, as a matrix. Chains start from it.
     """
 
-    def __init__(self, run: Run, block: Block) -> None:
-        self.whole, self.run, self.block, self.backend = run, run, block, run.program.backend
-        self.batch_shape: tuple[int, ...]
+    def __init__(self, run: Run, block: Block, others: Sequence[Values] = ()) -> None:
+        """Rows share a density only if they do so in `run` and at each of the `others` values of the parameters."""
+        self.whole, self.block, self.backend = run, block, run.program.backend
         self.points = self.backend.numpy(block.rows(run).x)
+        self.batch_shape: tuple[int, ...] = ()
         # One row of the model serves every point; failing that, points are packed into whole data sets.
-        single = self._first_row()
-        if single is None and block.summed:
+        sharing = self.backend.plan.allows(Shortcut.SHARED_DENSITY) or block.summed
+        for candidate in [self._first_row(), None if block.summed else run] if sharing else []:
+            if candidate is not None:
+                self.run = candidate
+                if self.is_right_at([run.values, *others]):
+                    return
+        if block.summed:
             raise ScoreMatchingError(
                 f"{block.label} has a factor that is summed over rows, so single rows have no density. Give "
                 "the factor one value for each row."
             )
-        self.run = single or run
-        shared = single is not None or self._is_shared()
-        self.batch_shape = () if shared else block.row_shape(run)
+        self.run, self.batch_shape = run, block.row_shape(run)
 
     @property
     def like(self) -> Array:
@@ -72,61 +81,71 @@ class Conditional:
     def score(self, x: Array) -> Array:
         return self.backend.grad(self.log_density)(x)
 
-    def _scores(self, run: Run) -> np.ndarray:
-        """How each row's log density changes between a few points, without the masked rows."""
-        backend, (x, count) = self.backend, self.block.rows(run)
-        function = self.block.log_density(run, masked=False)
-        function = backend.on_numpy(backend.compile(backend.grad(function) if self.block.summed else function))
-        points = self.points[np.linspace(0, len(self.points) - 1, 8).astype(int)]
-        points = self.block.support.near(backend, points, np.random.default_rng(0))
-        values = np.stack([function(np.broadcast_to(point, x.shape)) for point in points], 1)
-        return (values - values[:, :1] * (not self.block.summed))[backend.numpy(count) > 0]
+    def is_right_at(self, values: Sequence[Values]) -> bool:
+        """Whether this is each row's own density, up to a constant, at the row itself and at a few other points."""
+        if self.batch_shape or len(self.points) == 1:
+            return True
+        backend, block, rng = self.backend, self.block, np.random.default_rng(0)
 
-    def _is_shared(self) -> bool:
-        scores = self._scores(self.run)
-        return _agree(scores, scores[:1])
+        def both(values: Values, x: Array, order: Array) -> tuple[Array, Array]:
+            plain, shared = block.log_density(self.whole.program.run(values), masked=False), self.at(values).log_density
+            if block.summed:
+                plain, shared = backend.grad(plain), backend.grad(shared)
+            # In another order, so that each point meets another row's covariates.
+            return shared(x[order]), plain(x)[order]
+
+        compiled, order = backend.compile(both), rng.permutation(len(self.points))
+        counted = backend.numpy(block.rows(self.whole).count)[order] > 0
+        others = block.support.near(backend, self.points[np.linspace(0, len(order) - 1, 4).astype(int)], rng)
+        tables = [backend.array(np.broadcast_to(x, self.points.shape)) for x in (*others, self.points)]
+        for each in values:
+            found = np.array([list(map(backend.numpy, compiled(dict(each), x, backend.array(order)))) for x in tables])
+            with np.errstate(invalid="ignore"):
+                changes = (found if block.summed else found[1:] - found[0])[:, :, counted]
+            if not agree(changes[:, 0], changes[:, 1]):
+                return False
+        return True
 
     def _first_row(self) -> Run | None:
-        """The model on one row of its arguments, if that has the density of every row."""
-        program, rows = self.run.program, self.block.row_shape(self.run)
+        """The model on one row of its arguments, if it can take one."""
+        whole, rows = self.whole, self.block.row_shape(self.whole)
         if prod(rows) == 1:
-            return self.run
-        first = int(np.argmax(self.backend.numpy(self.block.rows(self.run).count) > 0))
+            return whole
+        first = int(np.argmax(self.backend.numpy(self.block.rows(whole).count) > 0))
         index = tuple(slice(i, i + 1) for i in np.unravel_index(first, rows))
-        arrays = {name: a[index] for name, a in program.arguments.arrays.items() if a.shape[: len(rows)] == rows}
+        arrays = {name: a[index] for name, a in whole.program.arguments.arrays.items() if a.shape[: len(rows)] == rows}
         # The model may hold its data or the number of rows itself, and then fails or keeps its rows.
-        with suppress(ScoreMatchingError), program.explaining("One row"):
-            run = program.with_arrays(arrays).run(self.run.values)
-            if prod(self.block.row_shape(run)) == 1 and _agree(self._scores(self.run), self._scores(run)):
+        with suppress(ScoreMatchingError), whole.program.explaining("One row"):
+            run = whole.program.with_arrays(arrays).run(whole.values)
+            if prod(self.block.row_shape(run)) == 1:
+                self.block.log_density(run)(self.block.rows(run).x)
                 return run
         return None
 
 
 class Standalone(Conditional):
-    """A density that no program stands behind, from two functions of a matrix of rows."""
+    """A density that no program stands behind."""
 
     like = None
 
-    def __init__(
-        self, backend: Backend, block: Block, points: np.ndarray, log_density: Function, score: Function
-    ) -> None:
-        self.backend, self.block, self.points, self.batch_shape = backend, block, points, ()
-        self._log_density, self._score = log_density, score
+    def __init__(self, density: Density, params: Any, points: np.ndarray) -> None:
+        self.backend, self.points, self.batch_shape = density.backend, points, ()
+        self.block, self.density, self.params = density.layout, density, params  # type: ignore[assignment]
 
     def log_density(self, x: Array) -> Array:
-        return self._log_density(x.reshape(-1, x.shape[-1])).reshape(x.shape[:-1])
+        return self.density.log_density(self.params, x.reshape(-1, x.shape[-1]), Context()).reshape(x.shape[:-1])
 
     def score(self, x: Array) -> Array:
-        return self._score(x.reshape(-1, x.shape[-1])).reshape(x.shape)
+        return self.density.score(self.params, x.reshape(-1, x.shape[-1]), Context()).reshape(x.shape)
 
 
-def density_of(run: Run, block: Block) -> Conditional | None:
+def density_of(run: Run, block: Block, others: Sequence[Values] = ()) -> Conditional | None:
     """None where rows have no density of their own, or one over only some of their columns."""
-    kept = run.program.backend.numpy(True if (mask := block.kept(run)) is None else mask)
-    with suppress(ScoreMatchingError):
-        return Conditional(run, block) if not kept.ndim or (kept == kept[:, :1]).all() else None
-    return None
-
-
-def _agree(a: np.ndarray, b: np.ndarray) -> bool:
-    return np.allclose(a, b, rtol=1e-8, atol=1e-9 * np.nanmax(np.abs(b), initial=0), equal_nan=True)
+    if block.is_partly_masked(run):
+        return None
+    try:
+        return Conditional(run, block, others)
+    except ScoreMatchingError:
+        if block.summed:
+            return None
+        raise

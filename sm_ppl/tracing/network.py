@@ -1,8 +1,7 @@
 """A network as a model."""
 
 from copy import copy
-from functools import cached_property, partial
-from math import prod
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,10 +10,10 @@ from sm_ppl.backends import Array
 from sm_ppl.backends.training import Module, Weights
 from sm_ppl.data.arguments import Arguments
 from sm_ppl.densities.architectures import Architecture
-from sm_ppl.densities.noise import current_noise
+from sm_ppl.densities.base import Context, Layout, Part
+from sm_ppl.densities.networks import NetworkDensity
 from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.supports import Real
-from sm_ppl.tracing.blocks import Block, Part
 from sm_ppl.tracing.conditional import Conditional, Standalone
 from sm_ppl.tracing.host import Host
 from sm_ppl.tracing.program import Program
@@ -40,7 +39,7 @@ class Network(ScoreModel):
     def __init__(self, host: Host, network: Any, example: Any, gives_score: bool, noise_conditional: bool) -> None:
         super().__init__(host)
         backend, example = host.backend, host.backend.numpy(example).astype(float)
-        self.block = Block((Part("x", example.shape, support=Real()),), (), Real())
+        self.block = Layout((Part("x", example.shape, support=Real()),), Real())
         self.has_density, self.noise_conditional = not gives_score, noise_conditional
         self.shift, self.scale, self.sigmas = np.zeros(example.size), np.ones(example.size), np.zeros(0)
         self.trained, self.data, self.example = False, None, example.ravel()
@@ -54,11 +53,7 @@ class Network(ScoreModel):
                 inputs = (rows, backend.array(np.ones(3)))[: 1 + noise_conditional]
                 module = backend.open_module(network, inputs)
             self.module: Module = module
-            self._output(
-                self.weights,
-                backend.array(rows.reshape(3, -1), self.like),
-                backend.array(np.ones(3), self.like),
-            )
+            self.density.output(self.weights, backend.array(rows.reshape(3, -1), self.like))
 
     @property
     def weights(self) -> Weights:
@@ -82,61 +77,51 @@ class Network(ScoreModel):
     def rows(self, x: Any) -> np.ndarray:
         """The user's data as a matrix."""
         with self.host.isolated():
-            value = self.host.backend.numpy(self._points(x, self.block.parts)["x"])
-        if value.ndim != len(self.block.parts[0].event_shape) + 1:
-            raise ScoreMatchingError(f"Site 'x' must have its rows on one leading axis, but has shape {value.shape}.")
+            value = self.host.backend.numpy(self._rows(x))
         return value.reshape(len(value), self.block.width)
 
-    def log_density_at(self, weights: Weights, x: Array, sigma: Array = None) -> Array:
-        """For a matrix of rows."""
-        if not self.has_density:
-            raise ScoreMatchingError("Site 'x' has a network that gives a score but no density. Use from_energy.")
-        return -self._output(weights, x, sigma)
+    @property
+    def density(self) -> NetworkDensity:
+        least_sigma = self.sigmas[-1] if len(self.sigmas) else 1.0
+        standardization = self.shift, self.scale, least_sigma
+        return NetworkDensity(
+            self.host.backend, self.block, self.module.apply, *standardization, self.has_density, self.noise_conditional
+        )
 
     def score_at(self, weights: Weights, x: Array, sigma: Array = None) -> Array:
-        backend = self.host.backend
-        if self.has_density:
-            return backend.grad(lambda y: self.log_density_at(weights, y, sigma))(x)
-        return self._output(weights, x, sigma) / backend.array(self.scale, x)
+        return self.density.score(weights, x, Context(sigma=sigma))
 
     def __call__(self, x: Any) -> None:
         backend, library = self.host.backend, self.host.library
         weights = {name: library.param(name, backend.fresh(value)) for name, value in self.weights.items()}
 
-        def log_density(values: dict[str, Array]) -> Array:
-            y = values["x"].reshape(len(values["x"]), -1)
+        density, rows = self.density, self._rows(x)
+
+        def log_density(value: Array, sigma: Array = None) -> Array:
+            y, context = value.reshape(len(value), -1), Context(sigma=sigma)
             if self.has_density:
-                return self.log_density_at(weights, y)
+                return density.log_density(weights, y, context)
             # A stand-in whose first two derivatives are the score and its Jacobian, and whose value is arbitrary.
             fixed = backend.stop_gradient(y)
-            mean = (self.score_at(weights, y) + self.score_at(weights, fixed)) / 2
+            mean = (density.score(weights, y, context) + density.score(weights, fixed, context)) / 2
             return backend.xp.sum(mean * (y - fixed) + fixed, axis=-1)
 
-        self._observe(x, self.block.parts, [None], log_density)
+        distribution = self.host.unnormalized(log_density, event_shape=self.block.parts[0].event_shape)
+        distribution.has_values = self.has_density
+        distribution.at_noise = log_density if self.noise_conditional else None
+        with library.plate("rows", len(rows)):
+            library.sample("x", distribution, obs=rows)
 
     @cached_property
     def conditional(self) -> Conditional:
         noise = np.random.default_rng(0).standard_normal((64, self.block.width))
         points = self.shift + self.scale * noise if self.trained else self.example[None]
-        log_density, score = (partial(each, self.weights) for each in (self.log_density_at, self.score_at))
-        return Standalone(self.host.backend, self.block, points if self.data is None else self.data, log_density, score)
+        return Standalone(self.density, self.weights, points if self.data is None else self.data)
 
-    def _output(self, weights: Weights, x: Array, sigma: Array) -> Array:
-        backend, shape = self.host.backend, self.block.parts[0].event_shape
-        z = (x - backend.array(self.shift, x)) / backend.array(self.scale, x)
-        inputs = [z.reshape((len(x), *shape))]
-        if self.noise_conditional:
-            sigma = current_noise() if sigma is None else sigma
-            least = self.sigmas[-1] if len(self.sigmas) else 1.0
-            sigma = backend.array(np.full(len(x), least), x) if sigma is None else sigma
-            inputs.append(sigma / backend.array(self.scale[:1], x))
-        result, wanted = (
-            self.module.apply(weights, *inputs),
-            (len(x),) if self.has_density else tuple(x.shape),
-        )
-        if result.shape[:1] != wanted[:1] or prod(result.shape) != prod(wanted):
+    def _rows(self, x: Any) -> Array:
+        value = self._points(x, self.block.parts)["x"]
+        if value.ndim != len(self.block.parts[0].event_shape) + 1:
             raise ScoreMatchingError(
-                f"it gave shape {tuple(result.shape)} for rows of shape {tuple(inputs[0].shape)}, but must give "
-                + ("one energy for each row." if self.has_density else "a score shaped like the rows.")
+                f"Site 'x' must have its rows on one leading axis, but has shape {tuple(value.shape)}."
             )
-        return result.reshape(wanted)
+        return value

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from sm_ppl.backends import Array, Function
+from sm_ppl.densities.base import Part
 from sm_ppl.errors import ScoreMatchingError, listed
-from sm_ppl.tracing.blocks import Part
 from sm_ppl.tracing.conditional import Conditional
 from sm_ppl.tracing.host import Host
 from sm_ppl.tracing.program import Program, require_known

@@ -13,8 +13,9 @@ from sm_ppl.backends import Array, Function
 from sm_ppl.data.arguments import Arguments, as_array
 from sm_ppl.data.columns import Columns
 from sm_ppl.data.tables import as_numbers, as_table, not_numeric
+from sm_ppl.densities.base import Part
 from sm_ppl.errors import ScoreMatchingError, listed
-from sm_ppl.tracing.blocks import Block, Part
+from sm_ppl.tracing.blocks import Block
 from sm_ppl.tracing.conditional import Conditional
 from sm_ppl.tracing.host import Host
 from sm_ppl.tracing.program import Run

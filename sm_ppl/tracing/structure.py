@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sm_ppl.backends import Array
-from sm_ppl.errors import ScoreMatchingError, listed
+from sm_ppl.densities.base import Part
+from sm_ppl.errors import ModelError, ScoreMatchingError, listed
 from sm_ppl.supports import Product, Support, parse_support
-from sm_ppl.tracing.blocks import Block, Part
+from sm_ppl.tracing.blocks import Block
 from sm_ppl.tracing.program import Program, Run, require_known
 from sm_ppl.tracing.site import Site
 from sm_ppl.tracing.validation import require_finite_sites, require_possible
@@ -34,9 +35,24 @@ class Structure:
 
     blocks: tuple[Block, ...]
     replaced: frozenset[str]
+    support: Any = None
 
     def describe(self) -> str:
         return ", ".join(f"{part.name} in {part.support}" for block in self.blocks for part in block.parts)
+
+    def require_same(self, run: Run) -> None:
+        """Refuse a dependence that the start hid, and that shows in a run at the answer."""
+        for block in self.blocks:
+            for part in block.parts:
+                if len(run.of_kind("factor")) > len(block.factors) and (
+                    late := _factors_of(run, part) - {*block.factors}
+                ):
+                    raise ScoreMatchingError(
+                        f"The factor {listed(sorted(late))} depends on '{part.name}' at the answer, but not at the "
+                        "start. Start where it does with init=, or add it to the log density."
+                    )
+                with run.program.explaining(block.label):
+                    _require_fixed_support(run, part, _support(run, part, self.support), part.support)
 
     def log_rest(self, run: Run) -> Array:
         """The log density of all else: priors, ordinary likelihoods and other factors."""
@@ -74,7 +90,7 @@ def find_structure(
         groups.append((parts, factors))
     blocks = tuple(_block(run, parts, sorted(factors), support) for parts, factors in groups)
     replaced = {name for block in blocks for name in block.terms}
-    return Structure(blocks, frozenset(replaced | _normalizers(run, blocks, replaced)))
+    return Structure(blocks, frozenset(replaced | _normalizers(run, blocks, replaced)), support)
 
 
 def _as_list(names: Names) -> list[str]:
@@ -211,12 +227,15 @@ def _block(run: Run, drafts: list[Part], factors: list[str], support: Any) -> Bl
     parts = tuple(part._replace(event_shape=shapes[part.name][len(rows) :]) for part in drafts)
     with run.program.explaining(label):
         supports = [_support(run, part, support) for part in parts]
+        other = run.program.probe(1)
+        for part, each in zip(parts, supports, strict=True):
+            _require_fixed_support(run, part, each, _support(other, part, support))
     parts = tuple(part._replace(support=each) for part, each in zip(parts, supports, strict=True))
     return Block(
         parts,
-        tuple(factors),
         Product.of(supports, [prod(part.event_shape) for part in parts]),
         summed=not all(batches),
+        factors=tuple(factors),
     )
 
 
@@ -242,16 +261,17 @@ def _support(run: Run, part: Part, override: Any) -> Support:
     constraint = override.get(part.name) if isinstance(override, dict) else override
     if constraint is not None or not part.is_site:
         return parse_support(backend, constraint, part.event_shape)
-    support = run.sites[part.name].support(backend, part.event_shape)
-    if run.program.parameters:
-        x = backend.numpy(run.sites[part.name].value).reshape(-1, prod(part.event_shape))[:100]
-        other = run.program.probe(1).sites[part.name].support(backend, part.event_shape)
-        if support.outline(backend, x) != other.outline(backend, x):
-            raise ScoreMatchingError(
-                "the bounds of its support depend on parameters, which the score cannot see. Fix the bounds, or "
-                "give this site its ordinary likelihood."
-            )
-    return support
+    return run.sites[part.name].support(backend, part.event_shape)
+
+
+def _require_fixed_support(run: Run, part: Part, ours: Support, theirs: Any) -> None:
+    backend = run.program.backend
+    x = backend.numpy(run.sites[part.name].value).reshape(-1, prod(part.event_shape))[:100] if part.is_site else None
+    if x is not None and ours.outline(backend, x) != theirs.outline(backend, x):
+        raise ScoreMatchingError(
+            "the bounds of its support depend on parameters, which the score cannot see. Fix the bounds, or "
+            "give this site its ordinary likelihood."
+        )
 
 
 def _normalizers(run: Run, blocks: tuple[Block, ...], replaced: set[str]) -> set[str]:
@@ -260,7 +280,10 @@ def _normalizers(run: Run, blocks: tuple[Block, ...], replaced: set[str]) -> set
     found = set()
     for site in run.of_kind("factor"):
         inside = {plate.name for plate in site.plates}
-        if site.name in replaced or not plates or not plates <= inside:
+        if site.name in replaced:
+            continue
+        if not plates or not plates <= inside:
+            _require_prior(run, blocks[0], site)
             continue
         values = run.program.backend.numpy(site.log_prob(run.program.backend))
         if np.ptp(values) > 0 and site.name in _changed(run, run.program.probe(1), "factor"):
@@ -271,3 +294,27 @@ def _normalizers(run: Run, blocks: tuple[Block, ...], replaced: set[str]) -> set
             )
         found.add(site.name)
     return found
+
+
+def _require_prior(run: Run, block: Block, factor: Site) -> None:
+    """Refuse a factor of the parameters that follows the number of rows but not their values, as log Z does."""
+    program, backend, rows = run.program, run.program.backend, block.row_shape(run)[0]
+    columns = {name: array for name, array in program.arguments.arrays.items() if array.shape[:1] == (rows,)}
+
+    def total(run: Run) -> float:
+        return float(backend.numpy(run.sites[factor.name].log_prob(backend)).sum())
+
+    try:
+        with program.explaining("Half of the rows"):
+            halves = [
+                total(program.with_arrays({name: array[part] for name, array in columns.items()}).run(run.values))
+                for part in (slice(rows // 2), slice(rows - rows // 2, rows))
+            ]
+    except ModelError:  # The model takes no other number of rows.
+        return
+    if np.isclose(halves[0], halves[1], rtol=1e-12, atol=0) and halves[0] != total(run) != total(program.probe(1)):
+        raise ScoreMatchingError(
+            f"The factor '{factor.name}' grows with the number of rows of {block.label.lower()} but does not depend "
+            "on them, as a normalizer does, and would be counted as a prior. Remove it, since score matching needs "
+            "no normalizer. If it is a prior, write it without the number of rows."
+        )

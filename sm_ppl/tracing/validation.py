@@ -90,3 +90,11 @@ def require_finite_arguments(program: Program, symptom: str, checked: Sequence[s
 
 def _bad_rows(array: np.ndarray) -> np.ndarray:
     return ~np.isfinite(array).all(tuple(range(1, array.ndim)))
+
+
+def require_all_rows(run: Run) -> None:
+    for plate in run.of_kind("plate"):
+        if plate.name not in run.program.held and len(plate.value) < plate.size:
+            raise ScoreMatchingError(
+                f"The plate '{plate.name}' is given {len(plate.value)} of its {plate.size} rows. Pass all of them."
+            )

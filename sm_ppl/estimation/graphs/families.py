@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from sm_ppl.backends import Array, Backend, Function
+from sm_ppl.densities.base import Layout, Part
 from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.estimation.graphs.losses import Binary, Design, GraphLoss, Smooth
 from sm_ppl.families.directional import circle_statistics
 from sm_ppl.families.pairwise import power_statistics
-from sm_ppl.objectives import Density, Exact, PseudoLikelihood, choose_objective
-from sm_ppl.planning.checks import require_enough_weight
+from sm_ppl.objectives import Exact, Frozen, PseudoLikelihood, choose_objective
+from sm_ppl.objectives.weights import require_enough_weight
 from sm_ppl.supports import Box, Circular, Integers, Real, Support
-from sm_ppl.tracing.blocks import Block, Part
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,8 @@ class GraphFamily:
     support: Support
     powers: tuple[float, float] | None = None
 
-    def block(self, width: int) -> Block:
-        return Block((Part("x", (width,), support=self.support),), (), self.support)
+    def block(self, width: int) -> Layout:
+        return Layout((Part("x", (width,), support=self.support),), self.support)
 
     def statistics(self, xp: Any, x: Array) -> tuple[list[Array], list[Array]]:
         """Of each column: those that interact, scaled so that a block's norm is its penalty, and its own."""
@@ -41,7 +41,7 @@ class GraphFamily:
         if not isinstance(objective, Exact):
             raise ScoreMatchingError(f"fit_graph takes Exact, or PseudoLikelihood for 'ising', but not {objective}.")
         scales = self.support.scales(backend, x, objective.robust, lambda function: function(x).mean(0))
-        density = Density(backend, block, self.support, lambda y: y, scales.map(backend.array))
+        density = Frozen(backend, block, self.support, lambda y: y, scales.map(backend.array))
 
         def design(y: Array) -> tuple[Array, ...]:
             xp, h, slope = backend.xp, objective.weights(density, y), objective.slope(density, y)

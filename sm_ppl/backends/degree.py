@@ -1,0 +1,39 @@
+"""The polynomial degree of a program in its input, read from its operations. Degree one proves it linear."""
+
+from collections.abc import Sequence
+from math import inf
+from typing import Any
+
+_LINEAR = """
+add add_any sub rsub neg sum mean reduce_sum cumsum trace real imag conj complex convert_element_type _to copy
+clone lift_fresh view _unsafe_view reshape squeeze unsqueeze expand repeat tile broadcast_in_dim t transpose permute
+flip rev roll tril triu diagonal diag_embed cat concatenate stack unstack unbind split split_with_sizes getitem pad
+constant_pad_nd select slice dynamic_slice dynamic_update_slice index index_select gather select_n where masked_fill
+scatter scatter_add scatter-add index_put index_add select_scatter slice_scatter diagonal_scatter select_backward
+slice_backward diagonal_backward
+"""
+LINEAR = frozenset(_LINEAR.split())
+"""JAX's primitives and torch's operators that only add, move or choose among their inputs."""
+
+PRODUCTS = frozenset({"mul", "dot", "mm", "mv", "bmm", "dot_general"})
+SHAPE_ONLY = frozenset({"zeros_like", "ones_like", "empty_like", "new_zeros", "new_ones", "new_empty"})
+
+
+def degree_of(operation: str, inputs: Sequence[float], exponent: Any = None) -> float:
+    """A bound on the degree of a floating-point result, from those of its inputs. Infinity means no polynomial.
+
+    Integers and booleans that depend on the input have infinite degree, so indices and conditions need no rule.
+    """
+    if not any(inputs) or operation in SHAPE_ONLY:
+        return 0
+    if operation in LINEAR:
+        return max(inputs)
+    if operation in PRODUCTS:
+        return sum(inputs)
+    if operation == "addmm":
+        return max(inputs[0], sum(inputs[1:]))
+    if operation == "div" and not any(inputs[1:]):
+        return inputs[0]
+    if operation in ("pow", "integer_pow") and exponent == 1:
+        return inputs[0]
+    return inf

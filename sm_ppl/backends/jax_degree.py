@@ -1,0 +1,30 @@
+"""The degree of a jaxpr."""
+
+from collections.abc import Sequence
+from math import inf
+from typing import Any
+
+import jax.numpy as jnp
+from jax.extend.core import Literal, jaxprs_in_params
+
+from sm_ppl.backends.degree import degree_of
+
+
+def degrees(jaxpr: Any, inputs: Sequence[float]) -> list[float]:
+    """The degree of each output, from that of each input."""
+    known = dict(zip(jaxpr.invars, inputs, strict=True))
+
+    def read(variables: Any) -> list[float]:
+        return [0 if isinstance(each, Literal) else known.get(each, 0) for each in variables]
+
+    for step in jaxpr.eqns:
+        given = read(step.invars)
+        if not any(given):
+            continue
+        if step.primitive.name in ("jit", "custom_jvp_call"):
+            found = degrees(next(jaxprs_in_params(step.params)), given)
+        else:
+            degree = degree_of(step.primitive.name, given, step.params.get("y"))
+            found = [degree if jnp.issubdtype(each.aval.dtype, jnp.inexact) else inf for each in step.outvars]
+        known.update(zip(step.outvars, found, strict=True))
+    return read(jaxpr.outvars)

@@ -1,0 +1,82 @@
+"""Comparing the shortcuts that no structure proves with the plain model, at the answer."""
+
+import numpy as np
+
+from sm_ppl.backends import Array
+from sm_ppl.data.batches import Batch
+from sm_ppl.densities.base import Context
+from sm_ppl.estimation.reading import Reader
+from sm_ppl.estimation.reduction import LinearTerm
+from sm_ppl.shortcuts import Failed, Shortcut, agree
+from sm_ppl.tracing.draws import reported
+from sm_ppl.tracing.structure import Structure
+
+
+def verify_family(term: LinearTerm, points: np.ndarray) -> None:
+    """A family that stands alone was taken from one row. It must give each row the model's own log density."""
+    backend, x = term.backend, term.sample.x
+
+    def both(point: Array) -> tuple[Array, Array]:
+        run = term.program.at(point)
+        return term.family.log_density(term.family.natural(run), x, Context()), term.block.log_density(run)(x)
+
+    compiled, counted = backend.on_numpy(backend.compile(both)), backend.numpy(term.sample.count) > 0
+    for point in points:
+        fast, plain = compiled(point)
+        backend.plan.verify(Shortcut.REDUCTION, fast[counted], plain[counted])
+
+
+def verify_batches(reader: Reader, structure: Structure, points: np.ndarray) -> None:
+    """Each row must have the same data, count and density among any other rows, and the priors be the same too.
+
+    Every row is evaluated in its own batch and again beside rows of the pilot, and those once more alone. A mean,
+    a maximum, a lag or the number of rows cannot be the same all three times unless it is the same for all rows.
+    """
+    backend, xp, program = reader.backend, reader.backend.xp, reader.run.program
+    size = reader.data.batch_rows
+    half = -(-size // 2)
+    visitors = {name: backend.numpy(program.arguments.arrays[name])[::-1][: size - half] for name in reader.names}
+    alone = program.with_arrays(visitors)
+    with program.explaining("On some of its rows the model"):
+        fewer = reported(alone.run(reader.run.values))
+    shared = [name for name, value in reported(reader.run).items() if value.shape == fewer[name].shape]
+
+    def outline(point: Array, arrays: dict[str, Array]) -> tuple[Array, Array]:
+        run, columns = program.with_arrays(arrays).at(point), []
+        for block in structure.blocks:
+            x, count = block.rows(run)
+            columns += [xp.where(count[:, None] > 0, each, 0.0) for each in (x, block.log_density(run)(x)[:, None])]
+            columns.append(count[:, None])
+        rest = [
+            backend.array(structure.log_rest(run) + run.log_jacobian + 0.0),
+            *(reported(run)[name] for name in shared),
+        ]
+        return xp.concat(columns, axis=1), xp.concat([backend.floating(each).reshape(-1) for each in rest])
+
+    compiled = backend.compile(outline)
+
+    def evaluate(point: np.ndarray, arrays: dict[str, np.ndarray]) -> list[np.ndarray]:
+        with program.explaining("On a batch of its rows the model"):
+            found = compiled(backend.feed(point), {name: backend.feed(rows) for name, rows in arrays.items()})
+        return list(map(backend.numpy, found))
+
+    expected = [evaluate(point, visitors) for point in points]
+
+    def check(batch: Batch) -> tuple[()]:
+        own = {name: backend.numpy(rows) for name, rows in reader.arrays(batch.call).items()}
+        for point, (visiting, rest) in zip(points, expected, strict=True):
+            table, own_rest = evaluate(point, own)
+            same = agree(own_rest, rest)
+            for part in (slice(half), slice(size - half, size)):
+                mixed = evaluate(point, {name: np.concatenate([visitors[name], own[name][part]]) for name in own})[0]
+                same = same and all(map(agree, mixed.T, np.concatenate([visiting, table[part]]).T))
+            if not same:
+                raise Failed(
+                    Shortcut.BATCHES,
+                    "the model does not treat each row alone: it has another likelihood, or reads something of all "
+                    "the rows, such as their mean, maximum or number, that could be computed beforehand",
+                )
+        return ()
+
+    reader.data.fold(check)
+    backend.plan.note(Shortcut.BATCHES, "verified at the answer, where no row's density changes with the other rows")
