@@ -6,6 +6,8 @@ import numpy as np
 import pandas as pd
 from helpers import Library, assert_close
 
+import sm_ppl.data.batches as batches
+
 batches.LONG_ROWS, batches.LONG_NUMBERS, batches.BATCH_ROWS = 1000, 0, 800
 lib, rng = Library(sys.argv[1]), np.random.default_rng(0)
 family = lib.linear(lambda y: [lib.xp.log(y), -y], [1, 1], lib.constraints.positive, declared=True)

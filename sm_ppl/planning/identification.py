@@ -27,8 +27,10 @@ def checked_minimum(function: EstimatingFunction, checks: Sequence[Checks], tick
     gram, start = pilot.gram(last.point).matrix, program.near(program.start, 0)
     lost = last.edge | last.loose | ~(np.diag(gram) > 0)
     point = np.where(lost, start, last.point)
-    for smoothness in (each.smoothness for each in checks):
+    for each in checks:
+        smoothness = each.smoothness
         if not pilot.affine:  # Otherwise no kink can move, and the check at the start has seen them all.
+            each.require_local(point)
             smoothness.check(point)
         if minimum is None or lost.any() or not Spectrum.of(gram).nonzero.all():
             smoothness.check_far(start)
