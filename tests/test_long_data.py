@@ -78,7 +78,7 @@ def test_a_coefficient_of_three_rows_gets_the_small_sample_correction(one, rng, 
     u = 1.0 * np.isin(np.arange(3001), [5, 1700, 3000])
     y = rng.normal(u)
     long(fits=False)
-    fit = one.sm.fit(regression(one), u, y)
+    fit = one.sm.fit(regression(one), u, y, calibration="sandwich")
     t, influence = least_squares(u, y)
     assert VERIFIED in fit.plan
     assert_close(fit.params["t"], t)

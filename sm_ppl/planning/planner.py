@@ -61,7 +61,9 @@ def planned(data: Data, bind: Bind, options: Options, work: Callable[["Planner"]
     def attempt() -> Result:
         if data.is_long and plan.allows(Shortcut.BATCHES):
             try:
-                return work(Planner(bind(*data.pilot()), options, data, bind))
+                program = bind(*data.pilot())
+                with program.explaining("The model"):
+                    return work(Planner(program, options, data, bind))
             except ScoreMatchingError as error:  # It may be true of a sample or a batch alone.
                 raise Failed(Shortcut.BATCHES, str(error).rstrip(".")) from error
         if not data.fits_in_memory:
