@@ -1,10 +1,11 @@
 """On each support: fit data of known law, then draw from the fit and compare with that law."""
 
 import itertools
+from functools import cache
 
 import numpy as np
 import pytest
-from helpers import assert_close, assert_mean, assert_recovers, draws, grid_draws, numpy
+from helpers import Library, assert_close, assert_mean, assert_recovers, draws, grid_draws, numpy
 from scipy import special, stats
 
 from sm_ppl import ScoreMatchingError
@@ -84,6 +85,15 @@ def cases(lib, rng):
 NAMES = ["gamma", "below", "beta", "disc", "simplex", "sphere", "circle", "counts", "levels", "mixed"]
 
 
+@cache
+def fitted(host, name):
+    """A case's data and its default fit, for the tests that only read them."""
+    lib = Library(host)
+    statistics, truth, support, draw = cases(lib, np.random.default_rng(1))[name]
+    x = draw(N)
+    return x, lib.sm.fit(lib.linear(statistics, np.ones(len(truth)), support), x)
+
+
 def assert_same_law(values, reference):
     """Compare the mass below each quartile of each column with that in a much larger exact sample."""
     cuts = np.quantile(reference, [0.25, 0.5, 0.75], axis=0)
@@ -93,12 +103,14 @@ def assert_same_law(values, reference):
 @pytest.mark.parametrize("name", NAMES)
 def test_fit_and_sample(one, rng, name):
     statistics, truth, support, draw = cases(one, rng)[name]
-    model, x = one.linear(statistics, np.ones(len(truth)), support), draw(N)
-    assert_recovers(one.sm.fit(model, x), truth, 0.2)
+    x, fit = fitted(one.name, name)
+    assert_recovers(fit, truth, 0.2)
+    model = one.linear(statistics, truth, support)
     values = one.sm.sample(one.sm.from_model(model, x, params={"t": truth}), num_samples=500, seed=0)["posterior"]["x"]
     assert_same_law(values.to_numpy(), draw(200_000))
 
 
+@pytest.mark.numpyro
 @pytest.mark.parametrize("name", ["gamma", "disc", "simplex", "sphere", "circle", "mixed"])
 def test_sliced_and_a_weight_of_ones_own(one, rng, name):
     statistics, truth, support, draw = cases(one, rng)[name]
@@ -108,11 +120,11 @@ def test_sliced_and_a_weight_of_ones_own(one, rng, name):
         assert_recovers(one.sm.fit(model, x, objective=one.sm.Exact(lambda y: one.xp.sin(y) ** 2)), truth, 0.4)
 
 
-@pytest.mark.parametrize("name", ["beta", "sphere", "simplex", "levels", "mixed"])
+@pytest.mark.parametrize("name", ["beta", "sphere", "simplex", "mixed", "levels"])
 def test_posterior_and_predictive(one, rng, name):
     statistics, truth, support, draw = cases(one, rng)[name]
-    model, x = one.linear(statistics, truth, support, prior=100), draw(1000)
-    fit = one.sm.fit(one.linear(statistics, truth, support), x)
+    x, fit = fitted(one.name, name)
+    model = one.linear(statistics, truth, support, prior=100)
     idata = one.sm.sample_posterior(model, x, method="mala", num_samples=250, seed=0)
     z = (idata["posterior"]["t"].to_numpy() - numpy(fit.params["t"])) / numpy(fit.stderr["t"])
     assert_mean(z, 0, slack=0.05)

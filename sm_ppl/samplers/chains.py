@@ -134,7 +134,8 @@ class Chains:
 
         def so_far() -> Draws:
             record = {name: values.swapaxes(0, 1) for name, values in concatenate(kept).items()}
-            stats = {name: total(record[name], -1) for name, total in _OVER_ROWS.items() if name in record}
+            with np.errstate(all="ignore"):  # Callers refuse chains that have blown up.
+                stats = {name: total(record[name], -1) for name, total in _OVER_ROWS.items() if name in record}
             return Draws.of(self.space.rows(np.asarray(record["position"], float)), thinning, self.route, **stats)
 
         with recovering(lambda _: so_far() if kept else None):
