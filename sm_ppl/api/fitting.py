@@ -60,7 +60,7 @@ class Fitting(Verb):
             A model of the host library, or a `ScoreModel`.
         *args
             The model's arguments: arrays, DataFrames, lists or anything else that it takes. Memory-mapped
-            arrays, a DataLoader in place of its batch, and each distributed worker's shard are read in passes.
+            arrays, a DataLoader in place of its batch, and each distributed worker's shard are read in batches.
         objective : Objective, optional
             The default suits the support.
         sites : str or list of str, optional

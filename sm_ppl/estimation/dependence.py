@@ -90,7 +90,7 @@ class Independent(Dependence):
 
 
 class Clusters(Dependence):
-    """Rows with one label form a unit, whichever batches and workers they lie in (Liang and Zeger, 1986)."""
+    """Rows with one label form a unit, whichever batches and workers they lie in."""
 
     clustered = True
 

@@ -29,7 +29,7 @@ class Meat(NamedTuple):
 
 
 def find_meat(fold: Function, method: str, clustered: bool) -> Meat | None:
-    """HC1 where units are plenty, and otherwise HC2 (MacKinnon and White, 1985), shrunk if `method` is "auto".
+    """MacKinnon and White's HC1 where units are plenty, and otherwise their HC2, shrunk if `method` is "auto".
 
     Parameters
     ----------

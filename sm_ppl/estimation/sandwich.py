@@ -1,4 +1,4 @@
-"""The sandwich covariance of the minimum (Godambe, 1960; Huber, 1967; White, 1980)."""
+"""The sandwich covariance of the minimum, from its bread and meat (Zeileis, 2006)."""
 
 from dataclasses import dataclass, replace
 

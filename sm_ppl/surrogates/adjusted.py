@@ -1,4 +1,4 @@
-"""The sandwich-adjusted surrogate, after Chandler and Bate (2007) and Müller (2013)."""
+"""The sandwich-adjusted surrogate, after Chandler and Bate (2007)."""
 
 from sm_ppl.backends import Array
 from sm_ppl.backends.linalg import BUDGET, Spectrum
