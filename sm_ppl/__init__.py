@@ -3,6 +3,6 @@
 Import ``sm_ppl.pyro`` or ``sm_ppl.numpyro``. Both export the same names.
 """
 
-from sm_ppl.errors import Interrupted, ScoreMatchingError, ScoreMatchingWarning
+from sm_ppl.errors import Interrupted, ModelError, ScoreMatchingError, ScoreMatchingWarning
 
-__all__ = ["Interrupted", "ScoreMatchingError", "ScoreMatchingWarning"]
+__all__ = ["Interrupted", "ModelError", "ScoreMatchingError", "ScoreMatchingWarning"]

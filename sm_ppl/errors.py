@@ -4,7 +4,10 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
+from inspect import currentframe
+from itertools import takewhile
 from numbers import Integral
+from traceback import walk_stack
 from typing import Any
 
 MAX_OUTPUT = 250_000_000
@@ -67,7 +70,10 @@ def recovering(gather: Callable[[Any], Any]) -> Iterator[None]:
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, ScoreMatchingWarning, stacklevel=3)
+    """Warn at the line that called the library."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(currentframe()))
+    inside = takewhile(lambda module: module.startswith(("sm_ppl.", "contextlib")), modules)
+    warnings.warn(message, ScoreMatchingWarning, stacklevel=1 + len(list(inside)))
 
 
 def require_extra(extra: str, *modules: str) -> None:

@@ -41,6 +41,10 @@ def test_failures_of_tables_networks_and_the_hosts_own_densities(lib):
         lib.sm.fit(lib.with_params, pd.DataFrame({"y": X, "name": "a"}))
     with pytest.raises(ModelError, match=r"shapes x \(60,\)"):
         lib.sm.fit(lambda x: lib.observe(lib.dist.Normal(lib.param("t", [0, 0]), 1.0), x), X)
+    with pytest.raises(ModelError, match="AttributeError"):
+        lib.sm.fit(lib.with_params, X, objective=lib.sm.Exact(lambda y: y.no_such_thing))
+    with pytest.raises(ModelError, match="ZeroDivisionError"):
+        lib.potential(lambda z: 1 / 0, 0.0).score(1.0)
     network = lib.xp.nn.Linear(3, 1) if lib.is_pyro else pytest.importorskip("equinox").nn.Linear(5, 1, key=lib.key())
     with pytest.raises(ModelError, match="The network raised"):
         lib.sm.from_energy(network, example=np.zeros(2))
@@ -48,8 +52,8 @@ def test_failures_of_tables_networks_and_the_hosts_own_densities(lib):
 
 @pytest.mark.parametrize("owner, name", [(Program, "_transform"), (Site, "support")])
 def test_a_bug_of_the_library_is_not_blamed_on_the_model(lib, monkeypatch, owner, name):
-    monkeypatch.setattr(owner, name, None)
-    with pytest.raises(TypeError, match="not callable"):
+    monkeypatch.setattr(owner, name, lambda *args: [][0])
+    with pytest.raises(IndexError):
         lib.sm.fit(lib.with_params, X)
 
 

@@ -39,7 +39,7 @@ def rebind(host: Host, fit: Fit, args: Any) -> Rebound:
     """Without `args`, the arguments are those that `fit` or `load` was given."""
     origin = fit._origin
     if isinstance(origin, Network):
-        seen = origin.digests or ([] if origin.data is None else [rows_digest([origin.data])])
+        seen = list(origin.digests) if origin.digests or origin.data is None else [rows_digest([origin.data])]
         if not args or rows_digest([origin.rows(args[0])]) in seen:
             raise ScoreMatchingError(_NOT_HELD_OUT)
         program = Program.bind(host, origin, args)

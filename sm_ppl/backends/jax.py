@@ -61,7 +61,7 @@ class Jax(Backend):
         if not self.is_traced(condition):
             return super().require(condition, message)
 
-        def refuse(holds: Array) -> np.ndarray:
+        def refuse(holds: Array) -> np.int8:
             return np.int8(Backend.require(self, holds, message))
 
         # Under vmap both branches run, so the callback has to look at the condition too.

@@ -52,7 +52,7 @@ class Snapshot:
     def _suits_batch(self, old: Any, new: Any, shares: set[float]) -> Array:
         """Whether a value that is no batch is unchanged, or only says which rows the batch has or how many."""
         if not hasattr(new, "ndim") or not isinstance(old, np.ndarray):
-            is_index = (old is None or old is _ABSENT) and getattr(new, "ndim", 0) and new.dtype.kind in "iu"
+            is_index = (old is None or old is _ABSENT) and hasattr(new, "ndim") and new.ndim and new.dtype.kind in "iu"
             return bool(is_index) or self._equal(old, new)
         if old.dtype.kind not in "biuf" or old.shape != new.shape:
             return self._equal(old, new)
@@ -83,9 +83,12 @@ class Snapshot:
 def leaves(backend: Backend, model: Any, arguments: Arguments) -> dict[str, Any]:
     """By path, the arrays, which are NumPy's unless they are traced, and whatever else has no parts."""
 
+    seen: dict[int, Any] = {}
+
     def walk(path: str, value: Any, above: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
         # Weights that are being trained are sites of the model, and no data.
-        if id(value) in above or (above and backend.is_array(value) and getattr(value, "requires_grad", False)):
+        is_weight = above and backend.is_array(value) and getattr(value, "requires_grad", False)
+        if is_weight or id(value) in above or id(value) in seen:
             return
         if backend.is_array(value):
             yield path, value if backend.is_traced(value) else backend.numpy(value)
@@ -96,6 +99,8 @@ def leaves(backend: Backend, model: Any, arguments: Arguments) -> dict[str, Any]
         elif (parts := _parts(value)) is None:
             yield path, value
         else:
+            if ".__class__" in parts:  # Objects may refer to each other by any number of paths.
+                seen[id(value)] = value
             for step, part in parts.items():
                 yield from walk(path + step, part, (*above, id(value)))
 
@@ -132,7 +137,7 @@ def _parts(value: Any) -> dict[str, Any] | None:
     if state is None:
         return None
     plain, slots = state if isinstance(state, tuple) else (state, {})
-    attributes = {**(plain or {}), **slots}  # type: ignore[dict-item]
+    attributes = {**(plain or {}), **slots}
     # What a cached property holds follows from the rest, and appears only once it is used.
     kept = {f".{name}": item for name, item in attributes.items() if not _is_cached(type(value), name)}
     return {".__class__": type(value), **kept}

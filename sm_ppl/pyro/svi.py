@@ -17,8 +17,11 @@ class ScoreMatchingLoss(ScoreMatchingLossBase, Trace_ELBO):
 
     def _get_traces(self, model: Any, guide: Any, args: Any, kwargs: Any) -> Iterator[Any]:
         matched = self.matched(model, args, kwargs)
-        args, kwargs = matched.read(args, kwargs).filled()
-        return super()._get_traces(matched, guide or (lambda *_, **__: None), args, kwargs)
+        # The guide takes tensors, and the model checks the arguments as they were given.
+        converted = matched.read(args, kwargs).converted(HOST.backend).filled()
+        return super()._get_traces(
+            lambda *_, **__: matched(*args, **kwargs), guide or (lambda *_, **__: None), *converted
+        )
 
     def loss_and_grads(self, model: Any, guide: Any, *args: Any, **kwargs: Any) -> float:
         """Compute the loss and its gradients, refusing any that would write NaN into the params."""

@@ -89,7 +89,7 @@ def _from_format_1(header: dict[str, Any]) -> dict[str, Any]:
     """Format 1 kept no columns, data digest or plan, and of the options only what its description says."""
     if header["kind"] == "checkpoint":
         return header
-    training = {"columns": {}, "site_columns": {}, "digests": [], "lost": []}
+    training: dict[str, Any] = {"columns": {}, "site_columns": {}, "digests": [], "lost": []}
     if header["kind"] == "network fit":
         return {**header, "plan": "", "training": training}
     description, calibration = header["description"], header["calibration"]

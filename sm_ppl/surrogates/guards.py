@@ -1,6 +1,7 @@
 """Checks that the arguments of a step suit a loss that was prepared from earlier ones."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from math import prod
 
@@ -39,18 +40,20 @@ def alike(program: Program, structure: Structure, remedy: str) -> Guard:
     backend, first = program.backend, program.probe(0)
     values = {name: backend.numpy(value) for name, value in first.values.items()}
     blocks = [block for block in structure.blocks if prod(block.row_shape(first)) >= _MIN_ROWS_TO_JUDGE]
+    blocks = [block for block in blocks if not block.support.discrete(block.width).all()]
     quantiles = [np.quantile(backend.numpy(block.rows(first).x), [0, 0.25, 0.75, 1], axis=0) for block in blocks]
     masked = any(block.kept(first) is not None for block in blocks)
 
     def rows_of(block: Block, arguments: Arguments) -> Array:
         """Concrete wherever the arguments are, so that a refusal need not wait for run time."""
-        traced = any(map(backend.is_traced, leaves(backend, program.model, arguments).values()))
-        with program.host.unvalidated() if traced else program.host.isolated():
-            arguments = arguments.converted(backend)
-            if not masked and all(part.argument in arguments.arrays for part in block.parts):
-                arrays = {part.name: backend.array(arguments.arrays[str(part.argument)]) for part in block.parts}
+        if not masked and all(part.argument in arguments.arrays for part in block.parts):
+            arrays = {part.name: arguments.arrays[str(part.argument)] for part in block.parts}
+            if any(map(backend.is_traced, arrays.values())):
                 return block.join(backend.xp, arrays).reshape(-1, block.width)
-            moved = replace(program, arguments=arguments, held={})
+            return block.join(np, {name: backend.numpy(a) for name, a in arrays.items()}).reshape(-1, block.width)
+        traced = any(map(backend.is_traced, leaves(backend, program.model, arguments).values()))
+        with nullcontext() if traced else backend.float64(), program.host.unvalidated():
+            moved = replace(program, arguments=arguments.converted(backend), held={})
             return block.rows(moved.run({name: backend.array(value) for name, value in values.items()})).x
 
     def guard(arguments: Arguments) -> Array:

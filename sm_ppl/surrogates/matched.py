@@ -34,7 +34,8 @@ class Matched(ABC):
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         program, host = self.program, self.program.host
-        arguments, checked = self._read(args, kwargs)
+        given = self.read(args, kwargs)
+        arguments, checked = given.converted(host.backend), prod(guard(given) for guard in self.guards)
         held = {name: host.backend.array(host.backend.numpy(value)) for name, value in self.held.items()}
         values = host.intercept(lambda: arguments.call(program.model), self.structure.replaced, held, program.trees)
         host.library.factor("score_matching", -checked * self.energy(arguments, {**values, **held}))
@@ -44,19 +45,14 @@ class Matched(ABC):
         return {}
 
     def read(self, args: Any, kwargs: Any) -> Arguments:
-        return self._read(args, kwargs)[0]
-
-    def _read(self, args: Any, kwargs: Any) -> tuple[Arguments, Array]:
-        """The arguments, and a factor of one that carries the checks which have to wait for run time."""
+        """The arguments with their columns aligned, in the precision that they were given in."""
         program = self.program
         try:
             args, kwargs = align_arguments(program.arguments.columns, program.model, args, kwargs)
         except ScoreMatchingError as error:
-            raise ScoreMatchingError(
-                f"{error} For other data or full_args, call score_matched again, or make a new loss."
-            ) from None
-        given = Arguments.take(program.backend, program.model, args, kwargs, program.arguments.second_form)
-        return given.converted(program.backend), prod(guard(given) for guard in self.guards)
+            remedy = "For other data or other full_args, make a new loss or call score_matched again."
+            raise ScoreMatchingError(f"{error} {remedy}") from None
+        return Arguments.take(program.backend, program.model, args, kwargs, program.arguments.second_form)
 
     @abstractmethod
     def energy(self, arguments: Arguments, values: Mapping[str, Array]) -> Array:

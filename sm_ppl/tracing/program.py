@@ -102,7 +102,7 @@ class Program:
             else:
                 require_known("init", init, [parameter.name for parameter in program.parameters])
                 return program
-        raise _likeliest(errors)
+        raise _likeliest(errors[0], errors[-1])
 
     @property
     def backend(self) -> Backend:
@@ -280,10 +280,15 @@ def _forms(arguments: Arguments) -> list[tuple[str, ...]]:
     return list(dict.fromkeys([(), *((name,) for name in tables), frames, not_dicts]))
 
 
-def _likeliest(errors: list[ScoreMatchingError]) -> ScoreMatchingError:
-    """What to report where the model took its tables in no form: both forms' failures, if nothing tells."""
-    first, last = errors[0], errors[-1]
-    if isinstance(first, ModelError) and str(last.__cause__) != str(first.__cause__):
+def _likeliest(first: ScoreMatchingError, last: ScoreMatchingError) -> ScoreMatchingError:
+    """What to report where the model took its tables in no form: both forms' failures, unless one is plain."""
+    cause = last.__cause__
+    # Polars has an error of its own for a column that is not there.
+    if (isinstance(cause, KeyError) and any(isinstance(key, str) for key in cause.args)) or "ColumnNotFound" in str(
+        type(cause)
+    ):
+        return last
+    if isinstance(first, ModelError) and str(cause) != str(first.__cause__):
         first.args = (f"{first}\nA table is tried both as an array and as it is. In the other form: {last}",)
     return first
 

@@ -190,7 +190,9 @@ def _recognized(x: np.ndarray, arguments: Arguments) -> list[str] | None:
         if all(names) and len(set(names)) == len(names):
             return names
     # The model has mixed the columns, as in dividing each row by its norm.
-    same_shape = [name for name in arguments.columns.names if np.shape(arguments.arrays.get(name)) == x.shape]
+    same_shape = [
+        name for name, a in arguments.arrays.items() if name in arguments.columns.names and a.shape == x.shape
+    ]
     return arguments.columns.names[same_shape[0]] if len(same_shape) == 1 else None
 
 
