@@ -108,3 +108,26 @@ def test_subclasses_are_known_by_what_they_are_and_not_by_their_names(lib, rng):
     assert_close(fit(lambda t: NotCategorical(t, 1.0), X + 3).params["t"], X.mean() + 3)
     assert_recovers(fit(lambda t: Direction(lib.array(3.0), t), stats.vonmises(0.5, 3).rvs(900, rng)), 0.5, 0.1)
     assert_recovers(fit(Shifted, 2 + rng.exponential(0.5, 900)), 2, 0.15)
+
+
+def test_densities_that_index_with_their_data(lib, rng):
+    class Tabulated(lib.dist.Poisson):
+        def log_prob(self, value):
+            return (self.rate * lib.array([0, 1, 2]))[value]
+
+    def model(y):
+        mixing, logits = lib.dist.Categorical(lib.array([0.5, 0.5])), lib.param("t", [[0, 1, 2], [2, 1, 0]])
+        if lib.is_pyro:
+            mixture = lib.dist.MixtureSameFamily(mixing, lib.dist.Categorical(logits=logits))
+        else:
+            components = [lib.dist.Categorical(logits=row) for row in logits]
+            mixture = lib.dist.MixtureGeneral(mixing, components, support=components[0].support)
+        lib.sample("mixed", mixture, obs=y)
+        lib.sample("own", Tabulated(lib.array(1.0)), obs=y)
+
+    host, y = lib.sm.fit.__self__._host, np.arange(3)
+    with host.isolated():
+        program = Program.bind(host, model, (y,))
+        sites = program.at(host.backend.array(program.start)).sites
+        assert_close(sites["own"].log_prob(host.backend), y)
+        assert_close(sites["mixed"].log_prob(host.backend), np.log(special.softmax([y, -y], 1).mean(0)))

@@ -4,11 +4,12 @@ import json
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from shutil import copy
 
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import assert_close, numpy
+from helpers import Library, assert_close, numpy
 
 from sm_ppl import ScoreMatchingError
 from sm_ppl.api.rebinding import rebind
@@ -146,5 +147,12 @@ def test_format_1_knows_its_training_rows_by_fitting_them_again(one):
     assert_close(one.sm.load(path, model, table).score_model.score(table[["b", "a"]]), table.mean() - table, atol=1e-7)
     with pytest.raises(ScoreMatchingError, match=r"loc\[a\] where these columns give loc\[b\]"):
         one.sm.load(path, model, table[["b", "a"]])
-    header, groups = read(RELEASED / "checkpoint_1.safetensors", "checkpoint")
-    assert header["seed"] == 0 and set(groups) == {"training", "best", "state"}
+
+
+def test_a_checkpoint_of_format_1_is_resumed(tmp_path):
+    pytest.importorskip("pyro")
+    sm, path = Library("pyro").sm, copy(RELEASED / "checkpoint_1.safetensors", tmp_path)
+    history = read(path, "checkpoint")[1]["training"]["history"]
+    network = sm.from_energy(sm.EnergyMLP(4, 2), example=0.0)
+    fit = sm.fit(network, np.linspace(-1, 3, 101), num_steps=100, checkpoint=path)
+    np.testing.assert_array_equal(fit.history.reset_index(), history)

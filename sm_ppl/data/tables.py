@@ -103,7 +103,7 @@ def as_matrix(value: Any, label: str) -> np.ndarray:
     """Floats with the rows on the first axis, and all else on the second."""
     array = as_numbers(value.tolist() if hasattr(value, "detach") else list(value) if type(value) is tuple else value)
     if array is None or array.dtype.kind == "c":
-        raise ScoreMatchingError(f"{not_numeric(label, value)}. Pass a table of real numbers: convert or drop text.")
+        raise ScoreMatchingError(f"{not_numeric(label, value)}. Pass a table of numbers: convert or drop any text.")
     if not array.ndim or not array.size:
         raise ScoreMatchingError(f"{label} has no rows. Pass a table of numbers.")
     return array.reshape(len(array), -1).astype(float)

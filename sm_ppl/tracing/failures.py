@@ -20,6 +20,7 @@ _RUNS_USER_CODE = re.compile(
         [
             r".*:(Arguments\.call|Site\.log_prob|Potential\.__call__\.<locals>\.log_density)$",
             r"sm_ppl\.(families\.|densities\.(unnormalized|architectures))",
+            r"sm_ppl\.pyro\.host:.*find_late_params",
             r"sm_ppl\.backends.*:(open_module|\w+\.evaluate$|\w+\.vjp)",
         ]
     )

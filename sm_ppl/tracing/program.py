@@ -282,13 +282,13 @@ def _forms(arguments: Arguments) -> list[tuple[str, ...]]:
 
 def _likeliest(first: ScoreMatchingError, last: ScoreMatchingError) -> ScoreMatchingError:
     """What to report where the model took its tables in no form: both forms' failures, unless one is plain."""
-    cause = last.__cause__
-    # Polars has an error of its own for a column that is not there.
-    if (isinstance(cause, KeyError) and any(isinstance(key, str) for key in cause.args)) or "ColumnNotFound" in str(
-        type(cause)
-    ):
-        return last
-    if isinstance(first, ModelError) and str(cause) != str(first.__cause__):
+    for error in (last, first):
+        cause = error.__cause__
+        by_name = isinstance(cause, KeyError) and any(isinstance(key, str) for key in cause.args)
+        # Polars has an error of its own for a column that is not there.
+        if by_name or "ColumnNotFound" in str(type(cause)):
+            return error
+    if isinstance(first, ModelError) and str(last.__cause__) != str(first.__cause__):
         first.args = (f"{first}\nA table is tried both as an array and as it is. In the other form: {last}",)
     return first
 
