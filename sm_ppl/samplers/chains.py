@@ -16,7 +16,8 @@ Record = dict[str, np.ndarray]
 Tick = Callable[[int], Any]
 
 MALA_ACCEPTANCE = 0.6  # Near the optimum of 0.574 (Roberts and Rosenthal, 1998).
-FAST_GAIN, SLOW_GAIN = 2.0, 0.5  # Of the step size's adaptation: to find its order of magnitude, then to settle.
+FAST_GAIN = 2.0  # Of the step size's adaptation, while it finds its order of magnitude.
+SLOW_GAIN = 0.5  # Afterwards, so that it settles.
 PILOT_SWEEPS = 300  # A warm-up that only has to find the scales.
 WINDOW_ENDS = (0.1, 0.15, 0.2, 0.3, 0.45, 0.7)  # The shares of warm-up at which the preconditioner changes.
 MAX_THINNING = 50  # Bounds the time that a slow chain takes. Its ESS then shows that it is slow.

@@ -9,7 +9,7 @@ from scipy.special import logsumexp, softmax
 from sm_ppl.backends import Array, Backend
 from sm_ppl.errors import ScoreMatchingError, require_room
 from sm_ppl.samplers.adaptation import identity, inverse
-from sm_ppl.samplers.chains import Chains, Record, Tick, concatenate
+from sm_ppl.samplers.chains import FAST_GAIN, Chains, Record, Tick, concatenate
 from sm_ppl.samplers.reference import Reference
 from sm_ppl.samplers.space import Space, Target
 from sm_ppl.tracing.conditional import Conditional
