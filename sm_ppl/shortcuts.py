@@ -44,6 +44,7 @@ class Plan:
 
     def run(self, work: Callable[[], Result]) -> Result:
         """Do `work`, and do it again without any shortcut that fails on the way."""
+        notes = dict(self._notes)
         while True:
             try:
                 return work()
@@ -51,7 +52,7 @@ class Plan:
                 if failure.shortcut in self.dropped:
                     raise
                 self.dropped[failure.shortcut] = failure.reason
-                self._notes.clear()
+                self._notes = dict(notes)
 
     def allows(self, shortcut: Shortcut) -> bool:
         return shortcut not in self.dropped

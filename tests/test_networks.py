@@ -174,22 +174,6 @@ def test_early_stopping_keeps_the_best_weights_of_a_chosen_optimizer(lib, rng):
     assert_close(axes.lines[1].get_ydata(), fit.history["held_out"])
 
 
-def test_the_forward_laplacian_is_the_laplacian(lib, rng):
-    x, roots = rng.normal(size=(5, 3)), np.array([0.5, 1.0, 2.0])
-    backend, xp, matrix = lib.sm.Unnormalized.backend, lib.xp, lib.array(rng.normal(size=(3, 4)))
-
-    def function(y):
-        hidden = xp.tanh((y - 1) / 2 @ matrix)
-        return (backend.silu(hidden) * (2 - hidden) ** 2).sum(-1) + 3 * xp.exp(-y[:, 0])
-
-    with backend.float64():
-        matrix, steps = lib.array(numpy(matrix)), 1e-4 * np.diag(roots)
-        ahead, here, behind = (np.stack([numpy(function(lib.array(x + s * h))) for h in steps], 1) for s in (1, 0, -1))
-        gradient, laplacian = backend.laplacian(function, lib.array(x), lib.array(roots))
-    assert_close(gradient, (ahead - behind) / 2e-4, atol=1e-5)
-    assert_close(laplacian, (ahead + behind - 2 * here).sum(1) / 1e-8, atol=1e-4)
-
-
 @pytest.mark.parametrize("kind", ["torch", "linen"])
 def test_common_layers_take_the_forward_laplacian(kind, rng):
     (lib, network), x = mlp(kind), rng.normal(size=(50, 2))

@@ -133,7 +133,10 @@ class Backend(ABC):
 
     @abstractmethod
     def laplacian(self, function: Function, x: Array, roots: Array) -> tuple[Array, Array]:
-        """The gradient and the Laplacian of a function of independent rows, in ``x / roots``, in one pass."""
+        """The gradient and the Laplacian of each row's value, in ``x / roots``, in one pass.
+
+        Raises `Unsupported` unless every operation has a rule and is seen to keep the rows apart.
+        """
 
     @abstractmethod
     def open_module(self, network: Any, inputs: tuple[Array, ...]) -> Any:

@@ -10,11 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.multihost_utils import process_allgather
 
-from sm_ppl.backends import Array, Backend, Function
+from sm_ppl.backends import Array, Backend, Function, jax_constants
 from sm_ppl.backends.jax_cache import Shared
 from sm_ppl.backends.jax_degree import degrees
 from sm_ppl.backends.jax_laplacian import laplacian
 from sm_ppl.backends.jax_training import JaxDescent, open_module
+
+jax_constants.mend()
 
 
 class Jax(Backend):
@@ -40,7 +42,7 @@ class Jax(Backend):
         # NumPy data stays concrete under jit, so a model can still compute shapes from it.
         value = self.local(value)
         narrow = self.is_array(value) and not self.is_traced(value) and value.dtype != jnp.result_type(float)
-        return self.array(np.asarray(value)) if narrow and value.dtype.kind == "f" else value
+        return self.array(np.asarray(value)) if narrow and jnp.issubdtype(value.dtype, jnp.floating) else value
 
     def floating(self, value: Array) -> Array:
         return value if jnp.issubdtype(value.dtype, jnp.floating) else value.astype(float)
@@ -76,7 +78,8 @@ class Jax(Backend):
     @contextmanager
     def float64(self) -> Iterator[None]:
         # SVI calls a loss from inside a trace, where even concrete inputs would give tracers.
-        with jax.enable_x64(), jax.core.eval_context():
+        # A user's mesh is set aside, since `spread` makes its own of this process's devices.
+        with jax.enable_x64(), jax.core.eval_context(), jax.set_mesh(None):
             yield
 
     def in_float64(self, function: Function) -> Function:

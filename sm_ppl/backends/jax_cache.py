@@ -24,9 +24,14 @@ class Shared:
 
     def __call__(self, *args: Any) -> Any:
         leaves, layout = jax.tree.flatten(args)
-        key = layout, *map(jax.typeof, leaves)
+        key = layout, jax.enable_x64.value, jax.sharding.get_abstract_mesh(), *map(jax.typeof, leaves)
+        # An outer derivative would use the rules that an outline leaves out.
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+            return jax.jit(self.function)(*args)
         if key not in self.known:
             closed, result = jax.make_jaxpr(self.function, return_shape=True)(*args)
+            if any(isinstance(constant, jax.core.Tracer) for constant in closed.consts):
+                return self.function(*args)
             self.known[key] = (
                 _executable(_Program(_outline(closed.jaxpr, False), closed.jaxpr)),
                 jax.device_put(list(closed.consts)),
@@ -54,19 +59,31 @@ def _outline(value: Any, with_constants: bool = True) -> Hashable:
 
         def name(var: Any) -> Hashable:
             if isinstance(var, Literal):
-                return _outline(np.asarray(var.val)), var.aval
+                return _outline(var.val), var.aval
             return numbers.setdefault(var, len(numbers)), var.aval
 
         inputs = tuple(map(name, (*jaxpr.constvars, *jaxpr.invars)))
         steps = tuple(
-            (step.primitive, *map(name, (*step.invars, *step.outvars)), _outline(step.params)) for step in jaxpr.eqns
+            (step.primitive, *map(name, (*step.invars, *step.outvars)), _outline(step.params), _setting(step))
+            for step in jaxpr.eqns
         )
-        constants = list(map(np.asarray, getattr(value, "consts", ()))) if with_constants else ()
+        constants = list(getattr(value, "consts", ())) if with_constants else ()
         return inputs, steps, tuple(map(name, jaxpr.outvars)), _outline(constants)
     if isinstance(value, dict):
         return tuple((name, _outline(item)) for name, item in value.items() if name not in _RULES)
     if isinstance(value, tuple | list):
-        return tuple(map(_outline, value))
-    if isinstance(value, np.ndarray):
-        return value.dtype, value.shape, value.tobytes()
-    return value if isinstance(value, Hashable) else object()
+        return type(value), *map(_outline, value)
+    if isinstance(value, jax.core.Tracer):
+        return object()
+    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        return value.dtype, _outline(jax.random.key_data(value))
+    # By their bytes, since 1 equals True and 0.0 equals -0.0.
+    if isinstance(value, np.ndarray | np.generic | jax.Array | float | complex):
+        array = np.asarray(value)
+        return array.dtype, array.shape, array.tobytes()
+    return (type(value), value) if isinstance(value, Hashable) else object()
+
+
+def _setting(step: Any) -> Hashable:
+    """What a step was traced under that changes its result: how random bits are made, and where it runs."""
+    return step.ctx.threefry_partitionable, step.ctx.compute_type

@@ -5,6 +5,7 @@ from importlib import import_module
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -22,12 +23,28 @@ def open_module(network: Any, inputs: tuple[Array, ...]) -> Module:
 
     if is_from("flax.linen"):
         variables = network.init(jax.random.key(0), *inputs)
-        tree, call = variables["params"], lambda tree, *xs: network.apply({**variables, "params": tree}, *xs)
+        tree = variables["params"]
+
+        def call(tree: Any, *xs: Array) -> Array:
+            def widen(method: Function, args: Any, kwargs: Any, context: Any) -> Any:
+                _compute_in(context.module, xs[0].dtype)
+                return method(*args, **kwargs)
+
+            with import_module("flax.linen").intercept_methods(widen):
+                return network.apply({**variables, "params": tree}, *xs)
+
     elif is_from("flax.nnx"):
         nnx = import_module("flax.nnx")
         (network := nnx.clone(network)).eval()
         graph, tree, rest = nnx.split(network, nnx.Param, ...)
-        call = lambda tree, *xs: nnx.merge(graph, tree, rest, copy=True)(*xs)  # noqa: E731
+
+        def call(tree: Any, *xs: Array) -> Array:
+            merged = nnx.merge(graph, tree, rest, copy=True)
+            for _, layer in nnx.iter_graph(merged):
+                if isinstance(layer, nnx.Module):
+                    _compute_in(layer, xs[0].dtype)
+            return merged(*xs)
+
     elif is_from("equinox"):
         equinox = import_module("equinox")
         tree, rest = equinox.partition(equinox.nn.inference_mode(network), equinox.is_inexact_array)
@@ -41,9 +58,18 @@ def open_module(network: Any, inputs: tuple[Array, ...]) -> Module:
         raise ScoreMatchingError(f"The network must be a Flax or Equinox module, not {type(network).__name__}.")
 
     def apply(weights: Weights, x: Array, *others: Array) -> Array:
-        return call(with_leaves(tree, {name: w.astype(x.dtype) for name, w in weights.items()}), x, *others)
+        leaves = {name: value.astype(x.dtype) for name, value in weights.items()}
+        return call(with_leaves(tree, leaves), x, *others).astype(x.dtype)
 
-    return Module(named_leaves(tree), apply)
+    # Half precision is too coarse for an optimizer's small steps.
+    weights = {name: w.astype(jnp.promote_types(w.dtype, jnp.float32)) for name, w in named_leaves(tree).items()}
+    return Module(weights, apply)
+
+
+def _compute_in(layer: Any, dtype: Any) -> None:
+    """Override the precision that our copy of a Flax layer was told to compute in."""
+    if getattr(layer, "dtype", None) is not None and jnp.issubdtype(layer.dtype, jnp.floating):
+        object.__setattr__(layer, "dtype", dtype)
 
 
 class JaxDescent(Descent):

@@ -1,5 +1,6 @@
 """torch: functions that are called often are traced into a graph of ATen operations."""
 
+import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -10,12 +11,16 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 from sm_ppl.backends import Array, Backend, Function
+from sm_ppl.backends.threads import exclusive
 from sm_ppl.backends.torch_degree import degree
 from sm_ppl.backends.torch_dtypes import Promote
-from sm_ppl.backends.torch_graph import Traced, trace
+from sm_ppl.backends.torch_graph import Traced, first_sentence, trace
 from sm_ppl.backends.torch_laplacian import laplacian
 from sm_ppl.backends.torch_loops import Loop, stack
 from sm_ppl.backends.torch_training import TorchDescent, open_module
+
+_UNMAPPABLE = re.compile("vmap|[Bb]atching rule|BatchedTensor|data pointer|have storage|broadcast shape")
+"""How torch says that vmap cannot follow a function, such as one that branches on a mapped value."""
 
 
 class Torch(Backend):
@@ -41,7 +46,9 @@ class Torch(Backend):
         return value if value.is_floating_point() else value.to(torch.get_default_dtype())
 
     def numpy(self, value: Any) -> np.ndarray:
-        return value.numpy(force=True) if self.is_array(value) else np.asarray(value)
+        if not self.is_array(value):
+            return np.asarray(value)
+        return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
 
     def export(self, value: np.ndarray) -> Array:
         return torch.tensor(value)
@@ -51,12 +58,13 @@ class Torch(Backend):
 
     @contextmanager
     def float64(self) -> Iterator[None]:
-        before = torch.get_default_dtype()
-        torch.set_default_dtype(torch.float64)
-        try:
-            yield
-        finally:
-            torch.set_default_dtype(before)
+        with exclusive():
+            before = torch.get_default_dtype()
+            torch.set_default_dtype(torch.float64)
+            try:
+                yield
+            finally:
+                torch.set_default_dtype(before)
 
     def in_float64(self, function: Function) -> Function:
         both = self.compile(torch.func.grad_and_value(function))
@@ -102,9 +110,12 @@ class Torch(Backend):
         def mapped(*args: Any) -> Any:
             try:
                 return torch.vmap(function)(*args)
-            except RuntimeError:  # Python control flow on a mapped value, for one.
-                items = range(len(tree_leaves(args)[0]))
-                return stack([function(*tree_map(lambda x, i=i: x[i], args)) for i in items])
+            except RuntimeError as error:
+                if not _UNMAPPABLE.search(str(error)):
+                    raise
+                self.plan.note("Mapping a function item by item", f"torch could not batch it ({first_sentence(error)})")
+            items = range(len(tree_leaves(args)[0]))
+            return stack([function(*tree_map(lambda x, i=i: x[i], args)) for i in items])
 
         return mapped
 
@@ -151,12 +162,12 @@ class Torch(Backend):
         return x.detach()
 
     def compile(self, function: Function) -> Function:
-        return function if self.engine == "eager" else Traced(function)
+        return function if self.engine == "eager" else Traced(function, self.plan)
 
     def scan(self, step: Function) -> Function:
-        return Loop(step, self.engine)
+        return Loop(self, step)
 
     def route_of(self, compiled: Function) -> str:
         if isinstance(compiled, Loop):
             return compiled.route
-        return "trace" if isinstance(compiled, Traced) and compiled.traced else "eager"
+        return "trace" if isinstance(compiled, Traced) and any(compiled.graphs.values()) else "eager"

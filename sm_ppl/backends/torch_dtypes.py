@@ -1,18 +1,22 @@
-"""Running a user's torch code in one dtype, with mended versions of operations whose derivatives fail."""
+"""Running a user's torch code in one precision, with mended versions of operations that fail."""
 
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from sm_ppl.backends.torch_linalg import without_raising
 
 _NEED_ONE_DTYPE = {
-    *("matmul", "__matmul__", "__rmatmul__", "mm", "mv", "bmm", "dot", "inner", "einsum", "tensordot"),
+    *("matmul", "__matmul__", "__rmatmul__", "mm", "mv", "bmm", "dot", "vdot", "inner", "einsum", "tensordot"),
     *("linear", "bilinear", "addmm", "linalg_matmul", "linalg_vecdot", "linalg_solve", "cdist"),
 }
+_CASTS = {"float": torch.float32, "half": torch.float16, "bfloat16": torch.bfloat16, "cfloat": torch.complex64}
 
 
 class Promote(TorchFunctionMode):
-    """Widens narrow floats, such as a model's float32 constants and weights, as operations meet them.
+    """Widens narrow floats, such as a model's float32 constants, weights and casts, as operations meet them.
 
     Parameters
     ----------
@@ -29,37 +33,57 @@ class Promote(TorchFunctionMode):
         self.replacements = {} if replacements is None else replacements
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, dtype, kwargs = (
-            getattr(function, "__name__", ""),
-            self.dtype or torch.get_default_dtype(),
-            kwargs or {},
-        )
-        if name in ("__get__", "__set__", "__hash__", "__len__", "dim", "size") and not self.replacements:
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        if name in ("__get__", "__len__", "dim", "size") and not self.replacements:
             return function(*args, **kwargs)
-        # pyro.module asks this of each weight, and a widened copy would say no.
-        if getattr(function, "__self__", None) is torch.Tensor.requires_grad:
+        # pyro.module asks each weight whether it requires a gradient, and a widened copy would say no.
+        if name == "__hash__" or getattr(function, "__self__", None) is torch.Tensor.requires_grad:
             return function(*args, **kwargs)
-        if name == "float":
-            function = lambda tensor: tensor.to(dtype)  # noqa: E731
-        function = _MENDED.get(name, function) if "out" not in kwargs else function
-        if kwargs.get("dtype") is torch.float32:
-            kwargs = {**kwargs, "dtype": dtype}
-        strict = name in _NEED_ONE_DTYPE
-        if strict and any(getattr(arg, "dtype", None) is torch.float64 for arg in args):
-            dtype = torch.float64
+        if name == "__set__":
+            # `Module.to` sets its weights' data, which would leave the user's module widened.
+            owner, value = args
+            return function(owner, value.to(owner.dtype) if function.__self__ is torch.Tensor.data else value)
+        if name in _CASTS:
+            function, args = torch.Tensor.to, (args[0], _CASTS[name])
+        elif name == "type" and args[1:] in ((torch.FloatTensor,), ("torch.FloatTensor",)):
+            args = args[0], torch.float32
+        elif name == "view" and any(isinstance(each, torch.dtype) for each in (*args, *kwargs.values())):
+            return function(*args, **kwargs)
+        elif "out" not in kwargs:
+            function = _MENDED.get(name) or without_raising(name, function)
+        precision = self.dtype or torch.get_default_dtype()
 
         def widen(value: Any) -> Any:
             if type(value) in (tuple, list):
                 return type(value)(map(widen, value))
+            if isinstance(value, torch.dtype):
+                return _widened(value, precision)
             if not isinstance(value, torch.Tensor):
                 return value
             value = self.replacements.get(id(value), value)
-            narrow = value.is_floating_point() and value.element_size() < dtype.itemsize
-            return value.to(dtype) if narrow or (strict and not value.is_floating_point()) else value
+            dtype = common or _widened(value.dtype, precision)
+            return value if dtype == value.dtype else value.to(dtype)
 
-        writes = name in ("__setitem__", "__set__", "__hash__") or (name.endswith("_") and not name.endswith("__"))
+        common = _common_dtype((args, kwargs), precision) if name in _NEED_ONE_DTYPE else None
+        writes = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
         args = (*args[:writes], *widen(tuple(args[writes:])))
         return function(*args, **{key: widen(value) for key, value in kwargs.items()})
+
+
+def _widened(dtype: torch.dtype, precision: torch.dtype) -> torch.dtype:
+    if dtype.is_complex:
+        return torch.promote_types(dtype, precision)
+    return precision if dtype.is_floating_point and dtype.itemsize < precision.itemsize else dtype
+
+
+def _common_dtype(operands: Any, precision: torch.dtype) -> torch.dtype:
+    """A product of integers of one kind stays so, as it may be an index. Any other mixture becomes inexact."""
+    dtypes = {leaf.dtype for leaf in tree_leaves(operands) if isinstance(leaf, torch.Tensor)}
+    if dtypes in ({torch.int64}, {torch.int32}):
+        return dtypes.pop()
+    for dtype in dtypes:
+        precision = torch.promote_types(precision, dtype)
+    return precision
 
 
 def _layer_norm(x: Any, shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
@@ -76,4 +100,9 @@ def _logaddexp(input: Any, other: Any) -> Any:
     return torch.logsumexp(torch.stack(torch.broadcast_tensors(input, other)), 0)
 
 
-_MENDED = {"layer_norm": _layer_norm, "logaddexp": _logaddexp}
+def _view(x: Any, *shape: Any, size: Any = None) -> Any:
+    """torch's own needs a layout in memory, which rows lose as we cut and batch them."""
+    return x.reshape(*shape) if size is None else x.reshape(size)
+
+
+_MENDED = {"layer_norm": _layer_norm, "logaddexp": _logaddexp, "view": _view, "view_as": torch.Tensor.reshape_as}

@@ -1,124 +1,200 @@
-"""Tracing a torch function into a graph, which replays without the model's Python."""
+"""Tracing a torch function into a graph, which runs without the model's Python."""
 
-import warnings
 from collections import Counter
+from copy import deepcopy
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_structure, tree_unflatten
 
-from sm_ppl.backends import Function, Unsupported
+from sm_ppl.backends import Array, Function, Unsupported
+from sm_ppl.backends.threads import exclusive
+from sm_ppl.backends.torch_flow import SHAPE_ONLY, Flow, aten
+from sm_ppl.shortcuts import Plan, Shortcut, agree
 
 EAGER_CALLS = 40
 """Tracing costs tens of eager calls, so a function first has to show that it is called often."""
 
-_IDENTITIES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
+# Python's own bindings take a third of the time of `torch.ops`. These take their operations' arguments unchanged.
+_FUNCTIONS = """abs add addmm amax atan2 bmm cat clamp cos cumsum digamma div dot eq exp expm1 gather ge gt
+index_select le lgamma log log1p logical_and logsumexp lt masked_fill maximum mean minimum mm mul mv ne neg permute pow
+reciprocal rsqrt rsub select sigmoid sin sqrt squeeze stack sub sum t tanh transpose unsqueeze where"""
+_BINDINGS = {
+    getattr(getattr(aten, name), overload): getattr(torch, name)
+    for name in _FUNCTIONS.split()
+    for overload in getattr(aten, name).overloads()
+    if (name, overload) not in (("add", "Scalar"), ("sub", "Scalar"), ("rsub", "Scalar"))
+}
+_METHODS = {aten.view.default: "view", aten._unsafe_view.default: "view", aten.expand.default: "expand"}
+
+
+class Graph:
+    """A traced function of the leaves of its arguments."""
+
+    def __init__(self, function: Function, args: Any, result: Any) -> None:
+        self.module = trace(function, args)
+        self.args_layout, self.result_layout = tree_structure(args), tree_structure(result)
+        self.tolerance = tolerance(self.module)
+
+    def __call__(self, leaves: list[Array]) -> Any:
+        with torch.inference_mode():
+            results = self._forward(*(leaf.contiguous() for leaf in leaves))
+        # Copies, which autograd accepts and which are none of the graph's constants.
+        with torch.no_grad():
+            return tree_unflatten([result.clone() for result in results], self.result_layout)
+
+    @cached_property
+    def _forward(self) -> Function:
+        graph = deepcopy(self.module.graph)
+        for node in graph.nodes:
+            if node.target in _METHODS:
+                node.op, node.target = "call_method", _METHODS[node.target]
+            else:
+                node.target = _BINDINGS.get(node.target, node.target)
+        return torch.fx.GraphModule(self.module, graph).forward
 
 
 class Traced:
-    """Calls a pure function, through a graph for each input shape that has been seen often.
+    """Calls a pure function, through a graph for each kind of input that it has seen often.
 
-    A graph is used only after it has matched the function on a later input than it was traced on.
+    Attributes
+    ----------
+    graphs : dict
+        By `signature`. None where the function has to run eagerly.
     """
 
-    def __init__(self, function: Function) -> None:
-        self.function = function
+    def __init__(self, function: Function, plan: Plan) -> None:
+        self.function, self.plan = function, plan
         self.calls: Counter[Any] = Counter()
-        self.graphs: dict[Any, Function | None] = {}
-        self.modules: dict[Any, torch.fx.GraphModule] = {}
-
-    @property
-    def traced(self) -> bool:
-        return any(self.graphs.values())
-
-    def module(self, *args: Any) -> torch.fx.GraphModule | None:
-        """The graph for inputs like these, once it has been checked."""
-        key = tuple(leaf.shape for leaf in tree_leaves(args))
-        return self.modules[key] if self.graphs.get(key) and self.calls[key] > EAGER_CALLS else None
+        self.graphs: dict[Any, Graph | None] = {}
 
     def __call__(self, *args: Any) -> Any:
-        leaves = tree_leaves(args)
-        key = tuple(leaf.shape for leaf in leaves)
-        self.calls[key] += 1
+        leaves, layout = tree_flatten(args)
+        key = signature(leaves)
         graph = self.graphs.get(key)
-        if graph and self.calls[key] > EAGER_CALLS + 1:
-            return graph(*leaves)
-        with torch.no_grad():
+        if graph and graph.args_layout == layout:
+            return graph(leaves)
+        self.calls[key] += 1
+        with exclusive(), torch.no_grad():
             result = self.function(*args)
-            if self.calls[key] == EAGER_CALLS:
-                self.graphs[key] = self._script(key, args, tree_flatten(result)[1])
-            elif graph and not all(map(close, tree_leaves(graph(*leaves)), tree_leaves(result))):
-                self.graphs[key] = None
+            if self.calls[key] == EAGER_CALLS and self.plan.allows(Shortcut.TRACE):
+                self.graphs[key] = self._trace(args, result)
         return result
 
-    def _script(self, key: Any, args: Any, result_layout: Any) -> Function | None:
-        example = tuple(leaf.clone() for leaf in tree_leaves(args))
+    def _trace(self, args: Any, result: Any) -> Graph | None:
         try:
-            graph = self.modules[key] = trace(self.function, args)
-            # TorchScript's interpreter runs small operations three times as fast as Python does.
-            with warnings.catch_warnings(action="ignore"):
-                script = torch.jit.trace(lambda *values: tuple(graph(*values)), example, check_trace=False)
-        except Exception:  # The function has just run eagerly, so the fault is the tracer's.
+            graph = Graph(self.function, args, result)
+            # Python's own state, such as NumPy's random numbers, is frozen into a graph unseen.
+            if not agree(flat(graph(tree_leaves(args))), flat(result), graph.tolerance):
+                raise Unsupported("it gave two results for one input")
+        except Unsupported as reason:
+            self.plan.note("Running a function eagerly", f"it was not traced, because {reason}")
             return None
-
-        def replay(*values: Any) -> Any:
-            with torch.no_grad(), torch.jit.optimized_execution(False):
-                return tree_unflatten(script(*values), result_layout)
-
-        return replay
+        self.plan.note(Shortcut.TRACE, "proved, since no shape or branch depends on the inputs")
+        return graph
 
 
+def signature(leaves: list[Array]) -> tuple[Any, ...]:
+    """All that a graph assumes of its inputs and of torch's settings."""
+    return torch.get_default_dtype(), *((leaf.shape, leaf.dtype, leaf.device) for leaf in leaves)
+
+
+def flat(tensors: Any) -> np.ndarray:
+    return np.concatenate([np.zeros(0), *(leaf.numpy(force=True).ravel() for leaf in tree_leaves(tensors))])
+
+
+def tolerance(module: torch.fx.GraphModule) -> float:
+    """How far two ways of running a graph may differ through rounding: about the root of its precision."""
+    dtypes = {getattr(node.meta.get("val"), "dtype", None) for node in module.graph.nodes}
+    return 1e-3 if torch.float32 in dtypes else 1e-6
+
+
+@exclusive()
 def trace(function: Function, args: Any) -> torch.fx.GraphModule:
-    """A graph from the leaves of `args` to those of the result."""
+    """A graph of ATen operations, from the leaves of `args` to those of the result, for inputs of any value.
+
+    It writes to no tensor, and all that does not depend on the inputs is a constant. Each node's ``meta["val"]``
+    has the shape and dtype of its result. Raises `Unsupported` if there is no such graph.
+    """
     leaves, layout = tree_flatten(args)
-
-    def flat(*values: Any) -> list[Any]:
-        return tree_leaves(function(*tree_unflatten(values, layout)))
-
     # Copies, since a tracer would take two inputs that are one tensor for one input.
+    inputs = [leaf.detach().clone(memory_format=torch.contiguous_format) for leaf in leaves]
+    flow = Flow(inputs)
+
+    def watched(*values: Array) -> list[Array]:
+        with flow.watching():
+            return tree_leaves(function(*tree_unflatten(values, layout)))
+
     try:
-        return _simplify(make_fx(flat)(*(leaf.clone() for leaf in leaves)))
+        # `flow` lets Python read constants, such as a number of groups, which the tracer's own check would not.
+        module = make_fx(watched, _error_on_data_dependent_ops=False)(*inputs)
+        if flow.varies([getattr(module, node.target) for node in module.graph.find_nodes(op="get_attr")]):
+            raise Unsupported("it keeps a computed value in a tensor that outlives the call")
+        if any(map(_writes, module.graph.nodes)):
+            module = make_fx(torch.func.functionalize(module), _error_on_data_dependent_ops=False)(*inputs)
     except RuntimeError as error:
-        raise Unsupported(f"torch could not trace it ({error})") from error
+        raise Unsupported(f"torch could not trace it ({first_sentence(error)})") from error
+    if any(map(_writes, module.graph.nodes)):
+        raise Unsupported("it writes to an input, or to a tensor that outlives the call")
+    _prune(module.graph)
+    # Only now, since a param's random starting value is drawn on each run and never used.
+    if any(torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) for node in module.graph.nodes):
+        raise Unsupported("it draws random numbers")
+    _simplify(module)
+    return module
 
 
-def close(a: torch.Tensor, b: torch.Tensor) -> bool:
-    tolerance = 1e-4 if a.dtype == torch.float32 else 1e-8
-    size = float(b.double().nan_to_num(0, 0, 0).abs().max()) if b.numel() else 0.0
-    return torch.allclose(a.double(), b.double(), rtol=tolerance, atol=tolerance * size + 1e-12, equal_nan=True)
+def first_sentence(error: Exception) -> str:
+    return str(error).partition("\n")[0].partition(". ")[0]
 
 
-def _simplify(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
-    """Drop unused and repeated operations, and compute once those that depend on the data alone."""
+def _writes(node: torch.fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def _prune(graph: torch.fx.Graph) -> None:
+    for node in reversed(graph.nodes):
+        if node.op in ("call_function", "get_attr") and not node.users:
+            graph.erase_node(node)
+
+
+def _simplify(module: torch.fx.GraphModule) -> None:
+    """Drop idle and repeated operations, and compute once those that do not depend on the inputs."""
     graph = module.graph
-    schemas = (getattr(node.target, "_schema", None) for node in graph.nodes)
-    if any(schema.is_mutable for schema in schemas if schema):
-        inputs = [node.meta["val"] for node in graph.find_nodes(op="placeholder")]
-        zeros = [torch.zeros(value.shape, dtype=value.dtype, device=value.device) for value in inputs]
-        module = make_fx(torch.func.functionalize(module))(*zeros)
-        graph = module.graph
-    graph.eliminate_dead_code()
     constants: dict[Any, Any] = {}
     seen: dict[str, Any] = {}
     for node in list(graph.nodes):
+        packet = getattr(node.target, "overloadpacket", None)
         if node.op == "get_attr":
             constants[node] = getattr(module, node.target)
-        elif node.target in _IDENTITIES:
+        elif node.op != "call_function":
+            continue
+        elif _is_idle(node):
             node.replace_all_uses_with(node.args[0])
-        elif node.op == "call_function" and all(source in constants for source in node.all_input_nodes):
+        elif packet in SHAPE_ONLY or all(source in constants for source in node.all_input_nodes):
             args, kwargs = torch.fx.map_arg((node.args, node.kwargs), constants.get)
+            if args and args[0] is None:
+                like = node.args[0].meta["val"]
+                args = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device), *args[1:]
             constants[node] = node.target(*args, **kwargs)
-        elif node.op == "call_function":
-            first = seen.setdefault(repr((node.target, node.args, node.kwargs)), node)
-            if first is not node:
-                node.replace_all_uses_with(first)
+        elif (first := seen.setdefault(repr((node.target, node.args, node.kwargs)), node)) is not node:
+            node.replace_all_uses_with(first)
     for node, value in constants.items():
         if isinstance(value, torch.Tensor) and any(user not in constants for user in node.users):
             name = f"folded_{node.name}"
             module.__dict__[name] = value.detach()
             with graph.inserting_before(node):
-                node.replace_all_uses_with(graph.create_node("get_attr", name))
-    graph.eliminate_dead_code()
+                folded = graph.create_node("get_attr", name)
+            folded.meta["val"] = value.detach()
+            node.replace_all_uses_with(folded)
+    _prune(graph)
     module.recompile()
-    return module
+
+
+def _is_idle(node: torch.fx.Node) -> bool:
+    if node.target in (aten.view.default, aten.expand.default):
+        return node.meta["val"].shape == node.args[0].meta["val"].shape
+    return node.target in (aten.detach.default, aten.alias.default)

@@ -1,7 +1,6 @@
-"""Functions that a sampler calls thousands of times, by the fastest route that matches eager torch."""
+"""Functions that a sampler calls thousands of times, replayed in JAX where that pays and is verified."""
 
 from collections import Counter
-from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -10,80 +9,102 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
-from sm_ppl.backends import Array, Function
-from sm_ppl.backends.torch_graph import Traced, close, trace
+from sm_ppl.backends import Array, Backend, Function, Nuts, Unsupported
+from sm_ppl.backends.torch_graph import Graph, Traced, flat, signature, tolerance, trace
+from sm_ppl.shortcuts import Shortcut
 
-_WORTH_COMPILING = 150_000
-"""Operations run by the tracer's interpreter that take about as long as JAX needs to compile them."""
+_WORTH_COMPILING = 100_000
+"""Operations of a graph that take about as long to run as JAX needs to compile them."""
 
-
-def _replay() -> Any:
-    return import_module("sm_ppl.backends.torch_replay")
-
-
-def _may_replay(engine: str) -> bool:
-    return engine in ("auto", "jax") and bool(find_spec("numpyro")) and torch.get_default_device().type == "cpu"
+_VERIFIED_DRAWS = 12
 
 
-def replayed_nuts(both: Function, points: np.ndarray, engine: str) -> Function | None:
-    """NUTS in JAX, if `both`, a log density with its gradient, translates and then matches at `points`."""
-    if not _may_replay(engine):
+def _replay(backend: Backend) -> Any:
+    """The module that replays graphs, or None where it is not to be used. It is imported late, as it needs JAX."""
+    wanted = backend.engine in ("auto", "jax") and all(map(backend.plan.allows, (Shortcut.TRACE, Shortcut.REPLAY)))
+    if wanted and not find_spec("numpyro"):
+        backend.plan.note(Shortcut.REPLAY, "not taken, because NumPyro is not installed")
         return None
+    return import_module("sm_ppl.backends.torch_replay") if wanted else None
+
+
+def replayed_nuts(
+    backend: Backend, both: Function, start: np.ndarray, settings: Nuts, record: Function
+) -> dict[str, np.ndarray] | None:
+    """As `Host.nuts`, in JAX, or None if `both`, a log density with its gradient, cannot be replayed."""
+    if not (replay := _replay(backend)):
+        return None
+    try:
+        with torch.no_grad():
+            module = trace(both, (torch.tensor(start[0]),))
+        function = replay.translate(module)
+    except Unsupported as reason:
+        backend.plan.note(Shortcut.REPLAY, f"not taken, because {reason}")
+        return None
+    block_ends = []
+
+    def keep(chain: int, positions: np.ndarray) -> None:
+        block_ends.append(positions[-1].copy())
+        record(chain, positions)
+
+    stats = replay.nuts(function, start, settings, keep)
+    points = np.array(block_ends)[np.unique(np.linspace(len(block_ends) - 1, 0, _VERIFIED_DRAWS).astype(int))]
+    replayed = zip(*map(replay.on_numpy(function), points), strict=True)
     with torch.no_grad():
-        expected = [both(torch.tensor(point)) for point in points]
-        try:
-            graph = trace(both, (torch.tensor(points[0]),))
-            call = _replay().single(graph)
-            found = [torch.tensor(each) for point in points for each in call(point)]
-        except Exception:  # The function has just run eagerly, so the fault is the translation's.
-            return None
-    return partial(_replay().nuts, graph) if all(map(close, found, tree_leaves(expected))) else None
+        eager = zip(*(both(torch.tensor(point)) for point in points), strict=True)
+    # The caller has had the draws, so only its own `plan.run` can start again.
+    for fast, plain in zip(replayed, eager, strict=True):
+        backend.plan.verify(Shortcut.REPLAY, np.ravel(fast), flat(plain), tolerance(module))
+    return stats
 
 
 class Loop:
     """As `Backend.scan`. A loop moves from eager steps to a traced graph and on to JAX as it proves long."""
 
-    def __init__(self, step: Function, engine: str) -> None:
-        self.eager, self.engine = step, engine
-        self.step = step if engine == "eager" else Traced(step)
-        self.steps: Counter[Any] = Counter()
-        self.replays: dict[Any, Any] = {}
+    def __init__(self, backend: Backend, step: Function) -> None:
+        self.backend, self.step = backend, backend.compile(step)
+        self.operations: Counter[Graph] = Counter()
+        self.replays: dict[Graph, Function | None] = {}
 
     @property
     def route(self) -> str:
-        return "jax" if any(self.replays.values()) else "trace" if getattr(self.step, "traced", False) else "eager"
+        replayed = any(self.replays.values()) and self.backend.plan.allows(Shortcut.REPLAY)
+        return "jax" if replayed else self.backend.route_of(self.step)
 
     def __call__(self, state: Any, items: tuple[Array, ...], fixed: Any) -> Any:
-        leaves = tree_leaves((state, items, fixed))
-        key, first = tuple(leaf.shape for leaf in leaves), (state, tuple(item[0] for item in items), fixed)
-        if key not in self.replays and isinstance(self.step, Traced) and (graph := self.step.module(*first)):
-            self.steps[key] += len(items[0]) * len(graph.graph.nodes)
-            if (self.steps[key] > _WORTH_COMPILING or self.engine == "jax") and _may_replay(self.engine):
-                self.replays[key] = self._translate(graph, leaves, first)
-        if self.replays.get(key):
-            return self.replays[key](leaves)
+        return self.backend.plan.run(lambda: self._run(state, items, fixed))
+
+    def _run(self, state: Any, items: tuple[Array, ...], fixed: Any) -> Any:
+        leaves, layout = tree_flatten((state, tuple(item[0] for item in items), fixed))
+        graph = self.step.graphs.get(signature(leaves)) if isinstance(self.step, Traced) else None
+        if graph and graph.args_layout == layout and self.backend.plan.allows(Shortcut.REPLAY):
+            self.operations[graph] += len(items[0]) * len(graph.module.graph.nodes)
+            worthwhile = self.operations[graph] > _WORTH_COMPILING or self.backend.engine == "jax"
+            if worthwhile and graph not in self.replays:
+                self.replays[graph] = self._translate(graph, len(tree_leaves(state)), len(items))
+            if replay := self.replays.get(graph):
+                return self._verified(graph, replay, state, items, fixed)
         outputs = []
         for item in zip(*items, strict=True):
             state, output = self.step(state, item, fixed)
             outputs.append(output)
         return state, stack(outputs)
 
-    def _translate(self, graph: Any, leaves: list[Array], first: Any) -> Function | None:
-        with torch.no_grad():
-            expected = self.eager(*first)
-        call, layout = (
-            _replay().looped(graph, len(tree_leaves(first[0])), len(first[1])),
-            tree_flatten(expected)[1],
-        )
-
-        def replay(leaves: list[Array]) -> Any:
-            return tree_unflatten(list(map(torch.from_numpy, call(*(x.numpy(force=True) for x in leaves)))), layout)
-
+    def _translate(self, graph: Graph, carried: int, scanned: int) -> Function | None:
         try:
-            found = [output[0] for output in tree_leaves(replay(leaves)[1])]
-        except Exception:  # As in `replayed_nuts`.
+            return (replay := _replay(self.backend)) and replay.looped(graph.module, carried, scanned)
+        except Unsupported as reason:
+            self.backend.plan.note(Shortcut.REPLAY, f"not taken, because {reason}")
             return None
-        return replay if all(map(close, found, tree_leaves(expected[1]))) else None
+
+    def _verified(self, graph: Graph, replay: Function, state: Any, items: tuple[Array, ...], fixed: Any) -> Any:
+        """Replay the steps, and take the last again in torch. So each call's result is verified before it is used."""
+        found = replay(*(leaf.numpy(force=True) for leaf in tree_leaves((state, items, fixed))))
+        before, after, outputs = ([torch.from_numpy(array) for array in part] for part in found)
+        plain = graph([*before, *(item[-1] for item in items), *tree_leaves(fixed)])
+        last = flat([*after, *(output[-1] for output in outputs)])
+        self.backend.plan.verify(Shortcut.REPLAY, last, flat(plain), graph.tolerance)
+        return tree_unflatten([*after, *outputs], graph.result_layout)
 
 
 def stack(trees: list[Any]) -> Any:

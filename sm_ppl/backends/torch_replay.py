@@ -3,207 +3,120 @@
 import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import jax.scipy.linalg
-import jax.scipy.special
 import numpy as np
 import torch
+from jax.extend.core import jaxpr_as_fun
 
-from sm_ppl.backends import Function
+from sm_ppl.backends import Array, Function, Unsupported
 from sm_ppl.backends.jax_cache import Shared
 from sm_ppl.backends.jax_nuts import run_nuts
+from sm_ppl.backends.torch_rules import ARITHMETIC, COMPARISONS, RULES
 
-
-def _reduction(function: Function) -> Function:
-    def reduce(x: Any, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
-        return function(x, axis=tuple(np.atleast_1d(dim).tolist()) if x.ndim and dim not in (None, []) else None)
-
-    return reduce
-
-
-def _extreme(value: Function, place: Function) -> Function:
-    def extreme(x: Any, dim: int | None = None, keepdim: bool = False) -> Any:
-        return value(x) if dim is None else (value(x, dim, keepdims=keepdim), place(x, dim, keepdims=keepdim))
-
-    return extreme
-
-
-def _at(x: Any, dim: int, index: Any) -> tuple[Any, ...]:
-    return (*[slice(None)] * (dim % x.ndim), index)
-
-
-def _index(indices: Any) -> tuple[Any, ...]:
-    return tuple(slice(None) if index is None else index for index in indices)
-
-
-def _scatter(like: Any, dim: int, index: Any, values: Any) -> Any:
-    return like.at[_at(like, dim, index)].set(values)
-
-
-def _along(x: Any, dim: int, index: Any) -> Any:
-    grid: list[Any] = list(np.indices(index.shape, sparse=True))
-    grid[dim] = index
-    return x.at[tuple(grid)]
-
-
-_SAME = "abs acos asin atan atan2 ceil cos cosh exp expm1 floor isnan isinf log log1p log2 logaddexp logical_and "
-_SAME += "logical_not logical_or bitwise_and bitwise_not bitwise_or maximum minimum reciprocal remainder round "
-_SAME += "sign sin sinh sqrt tan tanh tril triu where dot"
-_OPERATORS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "mul")}
-_RESHAPES = "view _unsafe_view reshape unsqueeze squeeze clone _to_copy lift_fresh_copy"
-
-# A result is then given the shape and dtype that torch's had, which is all that many operations do.
-_RULES: dict[str, Function] = {
-    **{name: getattr(jnp, name) for name in _SAME.split()},
-    **{name: getattr(jax.scipy.special, name) for name in ("erf", "erfc", "digamma", "i0", "xlogy")},
-    **{name: _reduction(getattr(jnp, name)) for name in ("sum", "mean", "amax", "amin", "any", "all", "prod")},
-    **dict.fromkeys(_RESHAPES.split(), lambda x, *_, **__: x),
-    **dict.fromkeys(("mm", "bmm", "mv"), jnp.matmul),
-    **dict.fromkeys(("zeros_like", "new_zeros", "empty_like"), lambda *_, **__: 0),
-    **dict.fromkeys(("ones_like", "new_ones"), lambda *_, **__: 1),
-    **_OPERATORS,
-    "full_like": lambda x, value, **_: value,
-    "expand": lambda x, *_, **__: x,
-    "copy": lambda x, source, *_: source,
-    "fill": lambda x, value: value,
-    "add": lambda a, b, alpha=1: a + b if alpha == 1 else a + alpha * b,
-    "sub": lambda a, b, alpha=1: a - b if alpha == 1 else a - alpha * b,
-    "rsub": lambda a, b, alpha=1: b - alpha * a,
-    "div": lambda a, b: a / b,
-    "pow": lambda a, b: a ** (int(b) if isinstance(b, float) and b.is_integer() else b),
-    "rsqrt": jax.lax.rsqrt,
-    "sgn": jnp.sign,
-    "lgamma": jax.lax.lgamma,
-    "polygamma": jax.scipy.special.polygamma,
-    "sigmoid": jax.nn.sigmoid,
-    "relu": jax.nn.relu,
-    "silu": jax.nn.silu,
-    "softplus": lambda x, beta=1, threshold=20: jnp.where(x * beta > threshold, x, jax.nn.softplus(x * beta) / beta),
-    "sigmoid_backward": lambda g, y: g * y * (1 - y),
-    "tanh_backward": lambda g, y: g * (1 - y * y),
-    "softplus_backward": lambda g, x, beta, threshold: g * jnp.where(x * beta > threshold, 1, jax.nn.sigmoid(x * beta)),
-    "clamp": lambda x, low=None, high=None: jnp.clip(x, low, high),
-    "masked_fill": lambda x, mask, value: jnp.where(mask, value, x),
-    "addmm": lambda bias, a, b: bias + a @ b,
-    "logsumexp": _reduction(jax.nn.logsumexp),
-    "linalg_vector_norm": lambda x, order=2, *rest: _reduction(jnp.sum)(jnp.abs(x) ** order, *rest) ** (1 / order),
-    "cumsum": lambda x, dim, dtype=None: jnp.cumsum(x, dim),
-    "cumprod": lambda x, dim, dtype=None: jnp.cumprod(x, dim),
-    "max": _extreme(jnp.max, jnp.argmax),
-    "min": _extreme(jnp.min, jnp.argmin),
-    "clamp_min": jnp.maximum,
-    "clamp_max": jnp.minimum,
-    "_softmax": lambda x, dim, _: jax.nn.softmax(x, dim),
-    "_log_softmax": lambda x, dim, _: jax.nn.log_softmax(x, dim),
-    "_softmax_backward_data": lambda g, y, dim, _: y * (g - (g * y).sum(dim, keepdims=True)),
-    "_log_softmax_backward_data": lambda g, y, dim, _: g - jnp.exp(y) * g.sum(dim, keepdims=True),
-    "log_sigmoid_forward": lambda x: (jax.nn.log_sigmoid(x), x),
-    "log_sigmoid_backward": lambda g, x, _: g * jax.nn.sigmoid(-x),
-    "diag_embed": lambda x: x[..., None] * jnp.eye(x.shape[-1]),
-    "diagonal_backward": lambda g, shape, *axes: jax.vjp(lambda x: jnp.diagonal(x, *axes), jnp.zeros(shape))[1](g)[0],
-    "linalg_solve_triangular": lambda a, b, *, upper, left=True: jax.lax.linalg.triangular_solve(
-        a, b, left_side=left, lower=not upper
-    ),
-    "flip": lambda x, dims: jnp.flip(x, dims),
-    "roll": lambda x, shifts, dims=(): jnp.roll(x, shifts, dims or None),
-    "t": lambda x: x.T,
-    "transpose": lambda x, a, b: jnp.swapaxes(x, a, b),
-    "permute": jnp.transpose,
-    "diagonal": jnp.diagonal,
-    "cat": lambda xs, dim=0: jnp.concatenate([x for x in xs if x.size] or xs, dim),
-    "stack": lambda xs, dim=0: jnp.stack(xs, dim),
-    "unbind": lambda x, dim=0: jnp.unstack(x, axis=dim),
-    "select": lambda x, dim, index: x[_at(x, dim, index)],
-    "slice": lambda x, dim=0, start=None, end=None, step=1: x[_at(x, dim, slice(start, end, step))],
-    "select_backward": lambda g, shape, dim, index: _scatter(jnp.zeros(shape, g.dtype), dim, index, g),
-    "slice_backward": lambda g, shape, dim, *ends: _scatter(jnp.zeros(shape, g.dtype), dim, slice(*ends), g),
-    "select_scatter": lambda x, source, dim, index: _scatter(x, dim, index, source),
-    "slice_scatter": lambda x, source, dim=0, a=None, b=None, step=1: _scatter(x, dim, slice(a, b, step), source),
-    "index": lambda x, indices: x[_index(indices)],
-    "index_select": lambda x, dim, index: x[_at(x, dim, index)],
-    "index_put": lambda x, indices, new, add=False: getattr(x.at[_index(indices)], "add" if add else "set")(new),
-    "gather": lambda x, dim, index: _along(x, dim, index).get(),
-    "scatter": lambda x, dim, index, source: _along(x, dim, index).set(jnp.asarray(source, x.dtype)),
-    "scatter_add": lambda x, dim, index, source: _along(x, dim, index).add(source),
-    "constant_pad_nd": lambda x, pad, value=0: jax.lax.pad(
-        x,
-        jnp.asarray(value, x.dtype),
-        [(*ends, 0) for ends in np.reshape([*pad, *[0] * (2 * x.ndim - len(pad))], (-1, 2))[::-1].tolist()],
-    ),
-}
-
-
-def translate(module: torch.fx.GraphModule) -> Function:
-    """The graph as a JAX function. Calling it raises KeyError or TypeError at an operation that has no rule."""
-
-    def function(*inputs: Any) -> Any:
-        remaining, values = iter(inputs), dict[Any, Any]()
-        for node in module.graph.nodes:
-            args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
-            if node.op == "output":
-                return list(args[0])
-            if node.op == "placeholder":
-                values[node] = next(remaining)
-            elif node.op == "get_attr":
-                # As an array, which is passed to the executable, and not as part of its code.
-                constant = getattr(module, node.target).numpy(force=True)
-                values[node] = jnp.asarray(constant.reshape(-1)).reshape(constant.shape)
-            elif node.target is operator.getitem:
-                values[node] = args[0][args[1]]
-            else:
-                name = node.target.overloadpacket.__name__
-                rule = _RULES.get(name) or _RULES[name.removesuffix("_copy")]
-                values[node] = _like(rule(*args, **kwargs), node.meta["val"])
-        return None
-
-    return function
-
-
-def _like(result: Any, example: Any) -> Any:
-    if not isinstance(example, torch.Tensor):
-        return result
-    result = jnp.asarray(result).astype(str(example.dtype).removeprefix("torch."))
-    same = result.size == example.numel()
-    return result.reshape(tuple(example.shape)) if same else jnp.broadcast_to(result, tuple(example.shape))
-
-
-def single(module: torch.fx.GraphModule) -> Function:
-    """One call, from NumPy arrays to NumPy arrays."""
-    return _on_numpy(Shared(translate(module)))
-
-
-def nuts(module: torch.fx.GraphModule, *args: Any) -> dict[str, np.ndarray]:
-    """`run_nuts` on a graph that gives a log density and its gradient."""
-    both = translate(module)
-    log_density = jax.custom_vjp(lambda x: both(x)[0])
-    log_density.defvjp(lambda x: tuple(both(x)), lambda gradient, seed: (seed * gradient,))
-    with _setting():
-        return run_nuts(log_density, *args)
-
-
-def looped(module: torch.fx.GraphModule, carried: int, scanned: int) -> Function:
-    """A loop whose first inputs and outputs are carried, whose next inputs are stacked, and whose last are fixed."""
-    function = translate(module)
-
-    def loop(*inputs: Any) -> list[Any]:
-        def step(state: Any, item: Any) -> Any:
-            found = function(*state, *item, *inputs[carried + scanned :])
-            return found[:carried], found[carried:]
-
-        state, outputs = jax.lax.scan(step, list(inputs[:carried]), inputs[carried : carried + scanned])
-        return state + outputs
-
-    return _on_numpy(Shared(loop))
-
-
-def _on_numpy(compiled: Function) -> Function:
-    return _setting()(lambda *inputs: list(map(np.array, compiled(*inputs))))
+_DTYPES = {getattr(torch, name): np.dtype(name) for name in ("bool", "int32", "int64", "float32", "float64")}
 
 
 @contextmanager
 def _setting() -> Iterator[None]:
     with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
         yield
+
+
+@_setting()
+def translate(module: torch.fx.GraphModule) -> Function:
+    """The graph as a JAX function that gives a list. Raises `Unsupported` at an operation that has no rule."""
+    examples = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
+    shapes = [jax.ShapeDtypeStruct(tuple(each.shape), _dtype(each)) for each in examples]
+    closed = jax.make_jaxpr(partial(_run, module))(*shapes)
+    return jaxpr_as_fun(closed)
+
+
+def _run(module: torch.fx.GraphModule, *inputs: Array) -> list[Array]:
+    values = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
+    *steps, output = (node for node in module.graph.nodes if node not in values)
+    for node in steps:
+        values[node] = _constant(getattr(module, node.target)) if node.op == "get_attr" else _apply(node, values)
+    return [values[node] for node in output.args[0]]
+
+
+def _dtype(example: torch.Tensor) -> np.dtype:
+    if example.dtype not in _DTYPES or example.device.type != "cpu" or example.layout != torch.strided:
+        raise Unsupported(f"it has a {example.dtype} tensor on {example.device} with the layout {example.layout}")
+    return _DTYPES[example.dtype]
+
+
+def _constant(tensor: torch.Tensor) -> Array:
+    dtype = _dtype(tensor)
+    array = tensor.numpy(force=True)
+    # A mask stays concrete, so that it can index. Any other is an argument of the executable, not part of its code.
+    return array if dtype.kind == "b" else jnp.asarray(array.reshape(-1)).reshape(array.shape)
+
+
+def _apply(node: torch.fx.Node, values: dict[Any, Any]) -> Any:
+    if node.target is operator.getitem:
+        return values[node.args[0]][node.args[1]]
+    name, example = getattr(node.target, "_opname", None), node.meta.get("val")
+    if name not in RULES or node.target.namespace != "aten" or node.target is torch.ops.aten.view.dtype:
+        raise Unsupported(f"there is no rule for {node.target}")
+    dtype = None
+    if name in ARITHMETIC:
+        dtype = _dtype(example if isinstance(example, torch.Tensor) else example[0])
+    elif name in COMPARISONS:
+        dtype = _DTYPES.get(torch.result_type(*torch.fx.map_arg(node.args, lambda source: source.meta["val"])))
+
+    def operand(source: torch.fx.Node) -> Array:
+        return values[source] if dtype is None else jnp.asarray(values[source]).astype(dtype)
+
+    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), operand)
+    args = (jnp.asarray(args[0]), *args[1:]) if isinstance(args[0], np.ndarray) else args
+    try:
+        result = RULES[name](*args, **kwargs)
+    except (TypeError, ValueError, IndexError, NotImplementedError) as error:
+        raise Unsupported(f"the rule for {node.target} does not cover its arguments") from error
+    return _like(result, example) if isinstance(example, torch.Tensor) else list(map(_like, result, example))
+
+
+def _like(result: Any, example: torch.Tensor) -> Array:
+    result, shape = jnp.asarray(result).astype(_dtype(example)), tuple(example.shape)
+    return result.reshape(shape) if result.size == example.numel() else jnp.broadcast_to(result, shape)
+
+
+@_setting()
+def nuts(both: Function, *args: Any) -> dict[str, np.ndarray]:
+    """`run_nuts` on a translation that gives a log density and its gradient."""
+    log_density = jax.custom_vjp(lambda x: both(x)[0])
+    log_density.defvjp(lambda x: tuple(both(x)), lambda gradient, seed: (seed * gradient,))
+    return run_nuts(log_density, *args)
+
+
+def looped(module: torch.fx.GraphModule, carried: int, scanned: int) -> Function:
+    """A loop whose first inputs and outputs are carried, whose next inputs are stacked, and whose last are fixed.
+
+    It gives the states before and after its last step, and the stacked outputs.
+    """
+    function = translate(module)
+    inputs, outputs = module.graph.find_nodes(op="placeholder"), module.graph.find_nodes(op="output")[0].args[0]
+    for before, after in zip(inputs[:carried], outputs, strict=False):
+        if any(getattr(before.meta["val"], each) != getattr(after.meta["val"], each) for each in ("shape", "dtype")):
+            raise Unsupported("a step changes the shape or dtype of its state")
+
+    def loop(*inputs: Array) -> Any:
+        def step(states: Any, item: Any) -> Any:
+            found = function(*states[1], *item, *inputs[carried + scanned :])
+            return (states[1], found[:carried]), found[carried:]
+
+        first = list(inputs[:carried])
+        states, outputs = jax.lax.scan(step, (first, first), inputs[carried : carried + scanned])
+        return *states, outputs
+
+    return on_numpy(loop)
+
+
+def on_numpy(function: Function) -> Function:
+    """Compile a function of a translation, from NumPy arrays to NumPy arrays."""
+    compiled = Shared(function)
+    return _setting()(lambda *inputs: jax.tree.map(np.array, compiled(*inputs)))

@@ -10,6 +10,7 @@ import torch
 from torch.utils._pytree import tree_map
 
 from sm_ppl.backends import Array, Function
+from sm_ppl.backends.threads import exclusive
 from sm_ppl.backends.torch_dtypes import Promote
 from sm_ppl.backends.training import MAX_NORM, Descent, Module, Weights, learning_rate
 from sm_ppl.errors import ScoreMatchingError
@@ -20,10 +21,15 @@ def open_module(network: Any) -> Module:
         raise ScoreMatchingError(f"The network must be a torch.nn.Module, not {type(network).__name__}.")
     # Dropout would make the density random, and BatchNorm would tie the rows together.
     module = deepcopy(network).eval()
-    weights = {name: value.detach() for name, value in module.named_parameters() if value.requires_grad}
+    # Half precision is too coarse for second derivatives.
+    weights = {
+        name: value.detach().to(torch.promote_types(value.dtype, torch.float32))
+        for name, value in module.named_parameters()
+        if value.requires_grad
+    }
 
     def apply(weights: Weights, x: Array, *rest: Array) -> Array:
-        with Promote(dtype=x.dtype):
+        with exclusive(), Promote(dtype=x.dtype):
             return torch.func.functional_call(module, weights, (x, *rest))
 
     return Module(weights, apply)
@@ -53,6 +59,7 @@ class TorchDescent(Descent):
         loss, *gradients = total if self.pieces == 1 else torch._foreach_div(total, self.pieces)
         return loss, gradients
 
+    @exclusive()
     def run(self, rates: np.ndarray, shares: np.ndarray, batches: tuple[Any, ...]) -> np.ndarray:
         batches, losses = tree_map(lambda x: self.backend.array(x, self.leaves[0]), batches), []
         for step, (rate, share) in enumerate(zip(rates.tolist(), shares.tolist(), strict=True)):

@@ -15,6 +15,7 @@ from sm_ppl.backends import Array, Function, Nuts
 from sm_ppl.backends.jax import Jax
 from sm_ppl.backends.jax_nuts import run_nuts
 from sm_ppl.backends.jax_trees import named_leaves
+from sm_ppl.backends.threads import exclusive
 from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.numpyro.distributions import Unnormalized
 from sm_ppl.tracing.host import Choose, Host
@@ -25,12 +26,9 @@ class NumPyro(Host):
     library = numpyro
     unnormalized = Unnormalized
 
-    def unvalidated(self) -> AbstractContextManager[Any]:
-        return numpyro.validation_enabled(False)
-
     @contextmanager
-    def isolated(self) -> Iterator[None]:
-        with self.backend.float64(), self.unvalidated():
+    def unvalidated(self) -> Iterator[None]:
+        with exclusive(), numpyro.validation_enabled(False):
             yield
 
     def run(self, call: Callable[[], Any], choose: Choose, trees: dict[str, Any], seed: Any = 0) -> dict[str, Site]:

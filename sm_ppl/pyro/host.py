@@ -1,9 +1,10 @@
 """Pyro's models as pure functions."""
 
+import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
+from copy import copy
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import pyro
@@ -14,6 +15,7 @@ from pyro.poutine.util import site_is_subsample
 from torch.utils._pytree import tree_map
 
 from sm_ppl.backends import Array, Function, Nuts
+from sm_ppl.backends.threads import exclusive
 from sm_ppl.backends.torch import Torch
 from sm_ppl.backends.torch_dtypes import Promote
 from sm_ppl.backends.torch_loops import stack
@@ -32,26 +34,24 @@ class Pyro(Host):
 
     @contextmanager
     def unvalidated(self) -> Iterator[None]:
-        # Pyro's switch also sets torch's, but restores it from its own.
-        with (
-            patch.object(torch.distributions.Distribution, "_validate_args", False),
-            # A prior that was expanded outside the model has its own flag, and a check cannot be traced.
-            patch.object(torch.distributions.Distribution, "_validate_sample", lambda *_: None),
-            pyro.validation_enabled(False),
-        ):
+        # Pyro's switch also sets torch's, but restores it from its own. A prior that was expanded outside the model
+        # has its own flag, so the check itself is replaced too.
+        unchecked = {"_validate_args": False, "_validate_sample": lambda *_: None}
+        with exclusive(), _replaced(torch.distributions.Distribution, unchecked), pyro.validation_enabled(False):
             yield
 
     @contextmanager
     def isolated(self) -> Iterator[None]:
+        # A PyroModule writes to the store without a param statement. The store's own `scope` would strip the
+        # user's params of their `unconstrained`.
         store = pyro.get_param_store()
-        # A PyroModule writes to the store without a param statement.
-        with self.backend.float64(), self.unvalidated(), _seeded(0), store.scope(store.get_state()):
+        with super().isolated(), _seeded(0), _replaced(store, {name: copy(part) for name, part in vars(store).items()}):
             yield
 
     def run(self, call: Callable[[], Any], choose: Choose, trees: dict[str, Any], seed: Any = 0) -> dict[str, Site]:
         recorder = _Recorder(choose)
         # No handler can lift a plate's subsample_size, which is checked after they have run.
-        with patch.object(SubsampleMessenger, "_subsample", recorder.subsample), recorder:
+        with exclusive(), _replaced(SubsampleMessenger, {"_subsample": recorder.subsample}), recorder:
             with Promote(recorder.weights):
                 call()
             if _LATE not in trees:
@@ -97,6 +97,18 @@ class Pyro(Host):
 
 
 HOST = Pyro(Torch())
+
+
+@contextmanager
+def _replaced(owner: Any, attributes: dict[str, Any]) -> Iterator[None]:
+    before = {name: vars(owner)[name] for name in attributes}
+    try:
+        for name, value in attributes.items():
+            setattr(owner, name, value)
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(owner, name, value)
 
 
 @contextmanager
@@ -161,7 +173,9 @@ class _Recorder(Messenger):
             return self.sites[name]
         # The model's own start comes first, since the store may hold another model's params.
         if value is None and name in store:
-            value, constraint = store[name], store.get_state()["constraints"][name]
+            value, constraint = store[name], store._constraints[name]
+        elif value is None and msg["fn"] != store.get_param:
+            value = msg["fn"]  # With module_local_params, a module's constrained param is in no store.
         if value is None:
             raise KeyError(f"param '{name}' has no starting value")
         value = value() if callable(value) else value
@@ -205,7 +219,16 @@ class _Replay(Messenger):
 
 def _declare(params: list[Site]) -> None:
     for site in params:
-        pyro.param(site.name, site.value, constraint=site.constraint)
+        if not (pyro.settings.get("module_local_params") and (site.in_module or hasattr(site.value, "unconstrained"))):
+            pyro.param(site.name, site.value, constraint=site.constraint)
+            continue
+        # As the module itself would: from its current weight, and past the store.
+        weight = site.value if site.in_module else site.value.unconstrained()
+        value = torch.distributions.transform_to(site.constraint)(weight)
+        if value is not weight:
+            value.unconstrained = weakref.ref(weight)
+        statement = pyro.poutine.runtime.effectful(lambda *_, value=value, **__: value, type="param")
+        statement(site.name, constraint=site.constraint, name=site.name)
 
 
 def _plates(msg: Any) -> tuple[Plate, ...]:

@@ -1,8 +1,8 @@
 """What the shared code needs from Pyro or NumPyro."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,11 +33,16 @@ class Host(ABC):
 
     @abstractmethod
     def unvalidated(self) -> AbstractContextManager[Any]:
-        """Switch off the host's validation, which cannot be traced."""
+        """Switch off the host's validation, which cannot be traced, and keep other threads' calls waiting."""
 
-    @abstractmethod
-    def isolated(self) -> AbstractContextManager[Any]:
-        """Work in float64 and without validation, then put back all of the host's global state."""
+    @contextmanager
+    def isolated(self) -> Iterator[None]:
+        """Work alone, in float64 and without validation, then put back all of the host's global state.
+
+        NumPy does not warn of overflow or NaN in here: trial steps cause both, and results are checked for them.
+        """
+        with self.unvalidated(), self.backend.float64(), np.errstate(all="ignore"):
+            yield
 
     @abstractmethod
     def run(self, call: Callable[[], Any], choose: Choose, trees: dict[str, Any], seed: Any = 0) -> dict[str, Site]:
@@ -90,5 +95,6 @@ class Host(ABC):
     ) -> tuple[dict[str, np.ndarray], str]:
         """Run NUTS from each row of `start`, and return ArviZ's statistics and the route taken.
 
-        ``record(chain, positions)`` receives all positions, those of warm-up included, as they come.
+        ``record(chain, positions)`` receives all positions, those of warm-up included, as they come. If they came
+        by a shortcut that then fails, `Failed` is raised for the caller's ``plan.run``.
         """
