@@ -97,7 +97,7 @@ def test_constants_may(torch, rng):
         clipped = w.clone()
         clipped[w > 0] = 0.0
         chosen = w[data > 0] * len(groups.unique()) + w.masked_select(torch.ones_like(w).cumsum(0) > 1)
-        return sums + chosen, clipped * w.data[w.argsort()] * data.numpy().sum(), torch.zeros(2)
+        return sums + chosen, clipped * w.data[w.argsort()] * data.numpy().sum() * data.view(3), torch.zeros(2)
 
     first, *others = torch.tensor(rng.normal(size=(4, 3)))
     graph = Graph(function, (first,), function(first))

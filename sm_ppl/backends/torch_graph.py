@@ -172,14 +172,14 @@ def _simplify(module: torch.fx.GraphModule) -> None:
             constants[node] = getattr(module, node.target)
         elif node.op != "call_function":
             continue
-        elif _is_idle(node):
-            node.replace_all_uses_with(node.args[0])
         elif packet in SHAPE_ONLY or all(source in constants for source in node.all_input_nodes):
             args, kwargs = torch.fx.map_arg((node.args, node.kwargs), constants.get)
             if args and args[0] is None:
                 like = node.args[0].meta["val"]
                 args = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device), *args[1:]
             constants[node] = node.target(*args, **kwargs)
+        elif _is_idle(node):
+            node.replace_all_uses_with(node.args[0])
         elif (first := seen.setdefault(repr((node.target, node.args, node.kwargs)), node)) is not node:
             node.replace_all_uses_with(first)
     for node, value in constants.items():

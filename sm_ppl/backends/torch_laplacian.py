@@ -22,9 +22,9 @@ RESHAPES = {"reshape", "view", "flatten", "unflatten", "squeeze", "unsqueeze", "
 SIGNS = {"add": (1, 1), "sub": (1, -1), "__rsub__": (-1, 1)}
 
 
-def _spares_rows(x: Array, dim: Any = None, keepdim: bool = False) -> bool:
-    axes = [dim] if isinstance(dim, int) else dim
-    return bool(axes) and all(axis % x.ndim for axis in axes)
+def _spares_rows(x: Array, dim: Any = None, *_: Any, axis: Any = None, **__: Any) -> bool:
+    axes = [each for each in tree_leaves((dim, axis)) if each is not None]
+    return bool(axes) and all(each % x.ndim for each in axes)
 
 
 def _picks_columns(x: Array, index: Any) -> bool:
