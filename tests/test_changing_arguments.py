@@ -83,6 +83,7 @@ def test_with_batches_only_the_rows_may_change(lib):
     assert same(X[:50], 50, 4.0, np.arange(50), knots=X[:3]) and same(X[::-1], 200, 1.0, None, knots=X[:3])
     assert not same(X[:50], 200, 3.0, None, knots=X[:3])
     assert not same(X[:50], 200, 1.0, None, knots=X[1:4])
+    assert not same(X[:50] + 1, 200, 1.0, None, knots=X[:3])
     assert not same(X + 1, 200, 1.0, None, knots=X[:3])
 
 
@@ -140,3 +141,13 @@ def test_traced_arguments_are_checked_at_run_time():
     for other in ({**data, "x": np.r_[X[:-1], 9]}, {**data, "shift": (3.0, 2.0)}):
         with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="score_matched again"):
             slope(0.5, other).block_until_ready()
+
+
+def test_traced_batches_are_checked_against_full_args():
+    jax = pytest.importorskip("jax")
+    lib = Library("numpyro")
+    evaluate = jax.jit(evaluator(lib, *located(lib), lib.sm.ScoreMatchingLoss(full_args=(X,))))
+    assert evaluate(X[:50]) == evaluate(X[::-1])
+    for other in (X[:50] + 1, X + 1):
+        with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="full_args"):
+            evaluate(other).block_until_ready()

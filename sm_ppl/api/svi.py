@@ -125,8 +125,8 @@ class ScoreMatchingLossBase:
         if self.full_args is None:
             return "For batches of one data set, pass all of it as full_args=(...). For other data, make a new loss."
         return (
-            "With full_args only the rows may change between steps. Pass all that has rows by position, in full_args "
-            "too, and make a new loss for other settings."
+            "Each step must have rows of full_args, and all else the same. Pass what has rows by position, in "
+            "full_args too, and make a new loss for other data or settings."
         )
 
     def _bind(self, model: Any, args: Any, kwargs: Any, subsample: bool = False) -> tuple[Program, Structure]:

@@ -27,6 +27,7 @@ class Snapshot:
 
     def __init__(self, backend: Backend, model: Any, arguments: Arguments, rows: Collection[int] = ()) -> None:
         self.backend, self.model, self.rows = backend, model, rows
+        self._sorted: dict[str, np.ndarray] = {}
         found = leaves(backend, model, arguments).items()
         self.values = {path: leaf.copy() if isinstance(leaf, np.ndarray) else leaf for path, leaf in found}
 
@@ -38,7 +39,9 @@ class Snapshot:
         for path, (old, new) in pairs.items():
             if not self.rows:
                 found[path] = self._equal(old, new)
-            elif not shares[path]:
+            elif shares[path]:
+                found[path] = self._is_among(path, new)
+            else:
                 found[path] = self._suits_batch(old, new, set(filter(None, shares.values())))
         return found
 
@@ -49,16 +52,32 @@ class Snapshot:
         cut = [(all_rows, some) for all_rows, some in zip(old.shape, new.shape, strict=True) if all_rows != some]
         return cut[0][1] / cut[0][0] if cut and all(all_rows in self.rows for all_rows, _ in cut) else None
 
+    def _is_among(self, path: str, batch: Array) -> Array:
+        """Whether the real numbers of a batch all occur in the whole, up to rounding."""
+        if self.values[path].dtype.kind != "f" or batch.dtype.kind != "f":
+            return True
+        xp = self.backend.xp if self.backend.is_traced(batch) else np
+        with np.errstate(all="ignore"):
+            if path not in self._sorted:
+                self._sorted[path] = np.unique(self.values[path].astype(np.float32))
+            known, values = xp.asarray(self._sorted[path]), batch.astype(np.float32).ravel()
+            margin = 1e-6 * xp.abs(values)
+            nearest = known[xp.minimum(xp.searchsorted(known, values - margin), len(known) - 1)]
+            return ((xp.abs(nearest - values) <= margin) | ~xp.isfinite(values)).all()
+
     def _suits_batch(self, old: Any, new: Any, shares: set[float]) -> Array:
         """Whether a value that is no batch is unchanged, or only says which rows the batch has or how many."""
         if not hasattr(new, "ndim") or not isinstance(old, np.ndarray):
             is_index = (old is None or old is _ABSENT) and hasattr(new, "ndim") and new.ndim and new.dtype.kind in "iu"
             return bool(is_index) or self._equal(old, new)
-        if old.dtype.kind not in "biuf" or old.shape != new.shape:
+        if old.dtype == object or new.dtype == object or old.shape != new.shape:
             return self._equal(old, new)
         xp = self.backend.xp if self.backend.is_traced(new) else np
-        if old.ndim and len(old) in self.rows:  # One batch of all the rows, in any order.
-            return self._equal(np.sort(old, axis=0), xp.sort(new, axis=0))
+        if old.ndim and len(old) in self.rows:
+            # One batch of all the rows may have any order, and a sum of their bits is exact in each.
+            with np.errstate(over="ignore"):
+                ours, theirs = (a.astype(np.float32).view(np.int32).sum(0, dtype=np.int32) for a in (old, new))
+            return (theirs == ours).all()
         same = self._equal(old, new)
         for share in shares if not old.ndim and old.dtype.kind != "b" else ():
             same = same | xp.isclose(new, old * share) | xp.isclose(new, old / share)
