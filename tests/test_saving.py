@@ -21,6 +21,11 @@ from sm_ppl.results.storage import read, write
 RELEASED = Path(__file__).parent / "saved"
 
 
+def rebound(fit, args):
+    with fit._host.isolated():
+        return rebind(fit._host, fit, args)
+
+
 def test_a_round_trip_keeps_names_and_held_values(lib, rng, tmp_path):
     def model(x):
         loc, scale = lib.param("a/b", [0, 0]), lib.param("scale", 1, "positive")
@@ -99,7 +104,7 @@ def test_a_loaded_fit_is_compared_as_the_original(one, rng, tmp_path):
     pd.testing.assert_frame_equal(one.sm.compare({0: on_new}, x, folds=2), crossed)
     pd.testing.assert_frame_equal(one.sm.compare({0: on_training}, new), held_out)
     pd.testing.assert_frame_equal(one.sm.compare({0: on_new}), held_out)
-    assert not rebind(fit._host, on_training, ()).fresh
+    assert not rebound(on_training, ()).fresh
 
 
 def test_an_objective_that_holds_a_function_is_not_replaced_by_another(one, rng, tmp_path):
@@ -135,7 +140,7 @@ def test_format_1_knows_its_training_rows_by_fitting_them_again(one):
     x = np.linspace(-1, 3, 101)
     plain, clustered = (one.sm.load(RELEASED / f"{n}_1.safetensors", one.with_params, x) for n in ("fit", "clustered"))
     assert plain.plan == "" and plain._origin.covariance is None
-    assert [rebind(plain._host, plain, args).fresh for args in [(), (x + 0.1,), (x[:50],)]] == [False, True, True]
+    assert [rebound(plain, args).fresh for args in [(), (x + 0.1,), (x[:50],)]] == [False, True, True]
     with pytest.raises(ScoreMatchingError, match="clusters="):
         one.sm.goodness_of_fit(clustered)
 
@@ -149,10 +154,31 @@ def test_format_1_knows_its_training_rows_by_fitting_them_again(one):
         one.sm.load(path, model, table[["b", "a"]])
 
 
-def test_a_checkpoint_of_format_1_is_resumed(tmp_path):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_released_checkpoint_is_resumed(tmp_path, version):
     pytest.importorskip("pyro")
-    sm, path = Library("pyro").sm, copy(RELEASED / "checkpoint_1.safetensors", tmp_path)
+    sm, path = Library("pyro").sm, copy(RELEASED / f"checkpoint_{version}.safetensors", tmp_path)
     history = read(path, "checkpoint")[1]["training"]["history"]
     network = sm.from_energy(sm.EnergyMLP(4, 2), example=0.0)
     fit = sm.fit(network, np.linspace(-1, 3, 101), num_steps=100, checkpoint=path)
     np.testing.assert_array_equal(fit.history.reset_index(), history)
+
+
+def test_files_of_format_2(lib):
+    """Both were fitted to the table below, the first with pairs as clusters, and must never be written again."""
+
+    def model(x):
+        loc = lib.param("loc", [0, 0])
+        lib.observe(lib.sm.Unnormalized(lambda y: -((y - loc) ** 2).sum(-1) / 2, event_shape=2), x)
+
+    x = np.linspace(-1, 3, 101)
+    swapped = pd.DataFrame({"b": x * x, "007": x})
+    fit = lib.sm.load(RELEASED / "fit_2.safetensors", model, swapped)
+    assert_close(fit.summary()["estimate"][["loc[b]", "loc[007]"]], swapped.mean())
+    assert_close(np.diag(fit._origin.covariance), numpy(fit.stderr["loc"]) ** 2)
+    _, _, options, fresh = rebound(fit, ())
+    assert fit.plan and not fresh and options.objective.weight is None
+    np.testing.assert_array_equal(options.clusters, np.arange(101) // 2)
+    network = lib.sm.load(RELEASED / "score_2.safetensors", lib.sm.from_score(lib.sm.ScoreMLP(4, 2), example=x[:2]))
+    with pytest.raises(ScoreMatchingError, match="not trained on"):
+        lib.sm.compare({0: network}, swapped)
