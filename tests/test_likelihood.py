@@ -101,6 +101,7 @@ def normalizers(lib):
     }
 
 
+@pytest.mark.numpyro
 @pytest.mark.parametrize(
     "name", ["cauchy", "sphere", "hypersphere", "torus", "simplex", "ball", "modes", "ring", "mixed"]
 )
