@@ -142,6 +142,7 @@ def test_module_local_params(pyro, rng, late):
         fit = pyro.sm.fit(model, x, objective=pyro.sm.Exact())
         assert_close([fit.params["loc"], fit.params["scale"]], [x.mean(), x.std()])
         assert model.loc == 0 and model.scale == 1
+        assert_close(pyro.sm.from_model(model, x).score(x), -x)
         loss = pyro.sm.ScoreMatchingLoss(pyro.sm.Exact(weight=None))(model, no_guide)
         loss(pyro.array(x)).backward()
         assert_close([model.loc.grad, model.scale_unconstrained.grad], [-x.sum(), 2 * (1 - x * x).sum()], 1e-4)

@@ -49,7 +49,9 @@ def test_torchs_rules(torch, rng, monkeypatch):
         lambda y: nn.conv1d(y[:, None], kernel[:, :, 0], vector, 2, 1),
         lambda y: nn.avg_pool2d(nn.conv2d(y.view(-1, 1, 2, 2), kernel, bias=vector, padding=1), 2, ceil_mode=True),
         lambda y: y.unflatten(1, (2, 2)).transpose(-1, 1).contiguous().permute(0, 2, 1).flatten(1),
-        lambda y: y.unsqueeze(-1).mean(dim=(1, -1), keepdim=True).squeeze(1) + y.sum(-1, True) * y.sum(axis=1, keepdims=True),
+        lambda y: (
+            y.unsqueeze(-1).mean(dim=(1, -1), keepdim=True).squeeze(1) + y.sum(-1, True) * y.sum(axis=1, keepdims=True)
+        ),
         lambda y: y[:, 1:3] + y[..., ::2] + y[:, [3, 3]] + y[:, None, 0] + y[:, vector.argsort()[:2]],
         lambda y: nn.dropout(y, training=False).to(torch.float64) + torch.ones_like(y) + vector.to(y),
     ]

@@ -51,7 +51,7 @@ def bind_trained(
 ) -> Program:
     """A program with each param site held, at `params` or else at the value that the host has stored."""
     program = Program.bind(host, model, args, kwargs, held=params, init=init, drawn=drawn)
-    stored, loose = host.stored_params(), [p.name for p in program.parameters if not p.latent]
+    stored, loose = host.stored_params(program.trees), [p.name for p in program.parameters if not p.latent]
     if untrained := [name for name in loose if name not in stored]:
         raise ScoreMatchingError(
             f"The param site {listed(untrained)} has no value. Pass one in params=, such as fit(...).params or "

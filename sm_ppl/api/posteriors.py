@@ -148,7 +148,7 @@ class Posteriors(Verb):
             program = _with_latents(bind_trained(host, model, args, model_kwargs, params))
             structure = find_structure(program, sites, data, support)
             require_room_for(program.probe(0), count)
-            trained = {**host.stored_params(), **host.flatten(params or {})}
+            trained = {**host.stored_params(program.trees), **host.flatten(params or {})}
             draws = guide_draws(program, guide, trained, count, int(generator(seed).integers(2**31)))
             bar.update(count)
             values = site_values(program, program.run, draws)

@@ -14,7 +14,9 @@ def _not_finite(matrix: Array) -> Array:
 
 
 def _singular(matrix: Array) -> Array:
-    return (torch.linalg.lu_factor_ex(matrix).info != 0) | _not_finite(matrix)
+    """torch factors a matrix or its transpose, as suits its layout, and rounding may leave only one a zero pivot."""
+    factors = torch.linalg.lu_factor_ex(torch.stack([matrix, matrix.mT]))
+    return (factors.info != 0).any(0) | _not_finite(matrix)
 
 
 def _zero_diagonal(factor: Array) -> Array:
@@ -45,7 +47,7 @@ def _guarded(fails: Function, function: Function, *args: Any, **kwargs: Any) -> 
     return tree_map(lambda part: _spoiled(part, failed), result)
 
 
-_INVERTING = "linalg_inv inverse linalg_solve linalg_lu_factor logdet slogdet linalg_slogdet"
+_INVERTING = "linalg_inv inverse linalg_solve logdet slogdet linalg_slogdet"
 _ITERATIVE = "linalg_eigh linalg_eigvalsh linalg_eig linalg_eigvals linalg_svd linalg_svdvals svd linalg_pinv pinverse"
 _FAILURES = {
     **dict.fromkeys(_INVERTING.split(), _singular),

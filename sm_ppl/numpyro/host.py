@@ -33,7 +33,7 @@ class NumPyro(Host):
 
     def run(self, call: Callable[[], Any], choose: Choose, trees: dict[str, Any], seed: Any = 0) -> dict[str, Site]:
         recorder = _Recorder(choose, trees)
-        with handlers.block(), handlers.seed(rng_seed=seed), recorder:
+        with exclusive(), handlers.block(), handlers.seed(rng_seed=seed), recorder:
             call()
         return recorder.sites
 
@@ -57,7 +57,7 @@ class NumPyro(Host):
     def transform(self, site: Site) -> Any:
         return numpyro.distributions.biject_to(site.constraint)
 
-    def stored_params(self) -> Mapping[str, Array]:
+    def stored_params(self, trees: dict[str, Any]) -> Mapping[str, Array]:
         return {}
 
     def draw(self, site: Site, seed: Any) -> Array:

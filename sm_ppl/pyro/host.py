@@ -25,6 +25,7 @@ from sm_ppl.tracing.host import Choose, Host
 from sm_ppl.tracing.site import Plate, Site
 
 _LATE = "late params"
+_LOCAL = "params that modules keep to themselves"
 _subsample = SubsampleMessenger._subsample
 
 
@@ -57,6 +58,7 @@ class Pyro(Host):
             if _LATE not in trees:
                 trees[_LATE] = recorder.find_late_params()
             _declare(trees[_LATE])
+        trees.setdefault(_LOCAL, recorder.local)
         return recorder.sites
 
     def hidden(self) -> AbstractContextManager[Any]:
@@ -79,8 +81,9 @@ class Pyro(Host):
             site.constraint
         )
 
-    def stored_params(self) -> Mapping[str, Array]:
-        return {name: value.detach() for name, value in pyro.get_param_store().items()}
+    def stored_params(self, trees: dict[str, Any]) -> Mapping[str, Array]:
+        stored = dict(pyro.get_param_store().items()) | trees.get(_LOCAL, {})
+        return {name: value.detach() for name, value in stored.items()}
 
     def draw(self, site: Site, seed: Any) -> Array:
         batch = site.value.shape[: site.value.ndim - len(site.event_shape)]
@@ -126,6 +129,7 @@ class _Recorder(Messenger):
         self.choose = choose
         self.sites: dict[str, Site] = {}
         self.weights: dict[int, Array] = {}
+        self.local: dict[str, Array] = {}
         self.batch_sizes: dict[str, int] = {}
 
     def evaluate(self, function: Function, *args: Any) -> Any:
@@ -171,11 +175,12 @@ class _Recorder(Messenger):
         value, constraint = (*msg["args"][1:], None)[0], msg["kwargs"]["constraint"]
         if name in self.sites:
             return self.sites[name]
+        if msg["fn"] != store.get_param:
+            # With module_local_params, a module's statement holds its own value, which is in no store.
+            value = self.local[name] = msg["fn"]()
         # The model's own start comes first, since the store may hold another model's params.
         if value is None and name in store:
             value, constraint = store[name], store._constraints[name]
-        elif value is None and msg["fn"] != store.get_param:
-            value = msg["fn"]  # With module_local_params, a module's constrained param is in no store.
         if value is None:
             raise KeyError(f"param '{name}' has no starting value")
         value = value() if callable(value) else value

@@ -78,8 +78,8 @@ class Host(ABC):
         """The host's transform from unconstrained coordinates to a param's or latent's constraint."""
 
     @abstractmethod
-    def stored_params(self) -> Mapping[str, Array]:
-        """The values that the host keeps for param sites."""
+    def stored_params(self, trees: dict[str, Any]) -> Mapping[str, Array]:
+        """The values that the host keeps for param sites, given what `run` has noted of a model in `trees`."""
 
     @abstractmethod
     def draw(self, site: Site, seed: Any) -> Array:
