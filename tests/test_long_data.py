@@ -152,6 +152,16 @@ def test_numpy_code_and_a_number_of_groups_from_the_data(lib, rng, long):
     assert_close(lib.sm.fit(model, group, y).params["t"], np.bincount(group, y) / np.bincount(group))
 
 
+def test_numpy_code_on_a_covariate_but_not_on_a_parameter(lib, rng, long):
+    u = rng.uniform(1, 5, 3001)
+    y = rng.normal(np.log(u))
+    long()
+    fit = lib.sm.fit(regression(lib, lambda u: lib.array(np.log(np.asarray(2 * u)))), u, y)
+    assert_close(fit.params["t"], least_squares(np.log(2 * u), y)[0])
+    with pytest.raises(ScoreMatchingError, match="not NumPy's"):
+        lib.sm.fit(lambda y: lib.observe(lib.gaussian(lib.array(np.asarray(lib.param("t", 0))), 1.0), y), y)
+
+
 def test_what_is_too_large_to_hold_names_its_cause(one, rng, long):
     u, y = rng.normal(size=(2, 3001))
     long(fits=False)

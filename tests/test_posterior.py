@@ -1,8 +1,9 @@
 import pickle
+import warnings
 
 import numpy as np
 import pytest
-from helpers import assert_close, assert_moments, draws, numpy
+from helpers import Library, assert_close, assert_moments, draws, numpy
 
 from sm_ppl import ScoreMatchingError, ScoreMatchingWarning
 
@@ -133,3 +134,20 @@ def test_short_chains_are_reported_and_seeds_repeat(lib, rng):
             for s in (1, 1, 2)
         )
     assert np.array_equal(a, b) and not np.array_equal(a, c)
+
+
+def test_score_matched_keeps_float64_through_jaxs_transformations(rng):
+    jax, lib = pytest.importorskip("jax"), Library("numpyro")
+    x = rng.normal(3, 2, 500)
+    matched = lib.sm.score_matched(lib.with_priors, x, calibration=1.0, objective=lib.sm.Exact(weight=None))
+
+    # As vectorized chains do, these transform code that has been traced already.
+    @jax.jit
+    def factor(loc):
+        model = lib.handlers.substitute(matched, {"loc": loc, "scale": 2.0})
+        return lib.handlers.trace(model).get_trace(x)["score_matching"]["fn"].log_factor
+
+    locs = np.array([1.0, 3.0])
+    with warnings.catch_warnings(action="error"):
+        assert_close(jax.vmap(jax.jit(jax.grad(factor)))(locs), (x.sum() - 500 * locs) / 16, 1e-5)
+        assert_close(jax.hessian(factor)(1.0), -500 / 16, 1e-5)

@@ -157,7 +157,7 @@ def test_programs_that_differ_share_no_executable():
 
     x, tables = np.ones((), np.float32), [np.array([1, n], np.float32) for n in (2, 3)]
     for pair in (
-        [lambda x, zero=zero: 1 / (x * zero) for zero in (0.0, -0.0)],
+        [lambda x, zero=zero: jax.numpy.reciprocal(x * zero) for zero in (0.0, -0.0)],
         [jax.jit(lambda x, table=table: x * table) for table in tables],
         [lambda x, n=n: jax.pure_callback(lambda y: y * n, jax.ShapeDtypeStruct((), x.dtype), x) for n in (2, 3)],
         [with_key(seed) for seed in (0, 1)],

@@ -13,6 +13,7 @@ from jax.experimental.multihost_utils import process_allgather
 from sm_ppl.backends import Array, Backend, Function, jax_constants
 from sm_ppl.backends.jax_cache import Shared
 from sm_ppl.backends.jax_degree import degrees
+from sm_ppl.backends.jax_float64 import in_float64
 from sm_ppl.backends.jax_laplacian import laplacian
 from sm_ppl.backends.jax_training import JaxDescent, open_module
 
@@ -83,24 +84,7 @@ class Jax(Backend):
             yield
 
     def in_float64(self, function: Function) -> Function:
-        def widened(inner: Function, *args: Any) -> Any:
-            outer = jnp.result_type(float)
-            with jax.enable_x64():
-                result = inner(*jax.tree.map(lambda x: self.array(x).astype(float), args))
-                return jax.tree.map(lambda x: x.astype(outer), result)
-
-        # Ordinary differentiation would transpose the float64 code after x64 has been switched off.
-        @jax.custom_jvp
-        def wrapped(x: Any) -> Array:
-            return widened(function, x)
-
-        @wrapped.defjvp
-        def tangent(primals: Any, tangents: Any) -> tuple[Array, Array]:
-            value, gradient = widened(jax.value_and_grad(function), *primals)
-            products = jax.tree.map(jnp.vdot, gradient, *tangents)
-            return value, sum(jax.tree.leaves(products))
-
-        return wrapped
+        return in_float64(function)
 
     def vjp(self, function: Function, x: Array) -> tuple[Any, Function]:
         value, pull = jax.vjp(function, x)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch._C._functorch import get_unwrapped, is_functorch_wrapped_tensor, is_gradtrackingtensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
@@ -43,6 +44,10 @@ class Promote(TorchFunctionMode):
             # `Module.to` sets its weights' data, which would leave the user's module widened.
             owner, value = args
             return function(owner, value.to(owner.dtype) if function.__self__ is torch.Tensor.data else value)
+        if name in ("numpy", "__array__", "tolist") and (constant := self._constant(args[0])) is not None:
+            # Inside a derivative torch hides the memory of every tensor, even of a covariate.
+            with torch._C._DisableFuncTorch():
+                return function(constant, *args[1:], **kwargs)
         if name in _CASTS:
             function, args = torch.Tensor.to, (args[0], _CASTS[name])
         elif name == "type" and args[1:] in ((torch.FloatTensor,), ("torch.FloatTensor",)):
@@ -68,6 +73,13 @@ class Promote(TorchFunctionMode):
         writes = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
         args = (*args[:writes], *widen(tuple(args[writes:])))
         return function(*args, **{key: widen(value) for key, value in kwargs.items()})
+
+    def _constant(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """The plain tensor, unless a derivative or a vmap runs through it."""
+        tensor = self.replacements.get(id(tensor), tensor)
+        while is_gradtrackingtensor(tensor) and not tensor.requires_grad:
+            tensor = get_unwrapped(tensor)
+        return None if is_functorch_wrapped_tensor(tensor) else tensor
 
 
 def _widened(dtype: torch.dtype, precision: torch.dtype) -> torch.dtype:

@@ -32,7 +32,8 @@ class NumPyro(Host):
             yield
 
     def run(self, call: Callable[[], Any], choose: Choose, trees: dict[str, Any], seed: Any = 0) -> dict[str, Site]:
-        recorder = _Recorder(choose, trees)
+        # A Python integer would become an int64, which a caller's float32 program warns of when it is compiled.
+        recorder, seed = _Recorder(choose, trees), np.array(seed, np.int32) if isinstance(seed, int) else seed
         with exclusive(), handlers.block(), handlers.seed(rng_seed=seed), recorder:
             call()
         return recorder.sites
