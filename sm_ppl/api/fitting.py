@@ -105,16 +105,16 @@ class Fitting(Verb):
             Where the data is bad, or the answer would not be right.
         """
         options = Options(
-            objective,
-            Selection(sites, data, support),
-            init,
-            params,
-            clusters,
-            calibration,
-            refine,
-            model_kwargs,
-            seed,
-            progress,
+            objective=objective,
+            selection=Selection(sites, data, support),
+            init=init,
+            params=params,
+            clusters=clusters,
+            calibration=calibration,
+            refine=refine,
+            model_kwargs=model_kwargs,
+            seed=seed,
+            progress=progress,
         )
         host, schedule = self._engine(engine), Schedule(optimizer, batch_size, num_steps, checkpoint)
 

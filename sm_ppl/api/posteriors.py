@@ -82,16 +82,16 @@ class Posteriors(Verb):
             Of a bad R-hat, a low effective sample size, or divergences.
         """
         options = Options(
-            objective,
-            Selection(sites, data, support),
-            init,
-            params,
-            clusters,
-            calibration,
-            refine,
-            model_kwargs,
-            seed,
-            progress,
+            objective=objective,
+            selection=Selection(sites, data, support),
+            init=init,
+            params=params,
+            clusters=clusters,
+            calibration=calibration,
+            refine=refine,
+            model_kwargs=model_kwargs,
+            seed=seed,
+            progress=progress,
         )
         require_choice("method", method, ("nuts", "mala"))
         host = self._engine(engine)
@@ -188,16 +188,15 @@ class Posteriors(Verb):
             likelihood: tell ArviZ's converters ``log_likelihood=False``.
         """
         options = Options(
-            objective,
-            Selection(sites, data, support),
-            init,
-            params,
-            clusters,
-            calibration,
-            False,
-            model_kwargs,
-            seed,
-            progress,
+            objective=objective,
+            selection=Selection(sites, data, support),
+            init=init,
+            params=params,
+            clusters=clusters,
+            calibration=calibration,
+            model_kwargs=model_kwargs,
+            seed=seed,
+            progress=progress,
         )
         return self._matched(model, args, options, engine)
 

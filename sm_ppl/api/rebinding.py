@@ -52,11 +52,8 @@ def rebind(host: Host, fit: Fit, args: Any) -> Rebound:
     )
     program = Program.bind(host, old.model, args, kwargs, held=old.held, init=fit.params)
     structure, run = find_structure(program, *options.selection), program.probe(0)
-    fresh = (
-        data_digest(run, structure) not in training.digests
-        if training.digests
-        else _is_new(fit, origin, run, structure)
-    )
+    digests = training.digests
+    fresh = data_digest(run, structure) not in digests if digests else _is_new(fit, origin, run, structure)
     if not fresh and fit.history is not None:
         raise ScoreMatchingError(_NOT_HELD_OUT)
     return Rebound(program, structure, options, fresh)

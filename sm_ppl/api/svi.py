@@ -152,11 +152,9 @@ class ScoreMatchingLossBase:
             args, kwargs = given.with_arrays(stand_ins).filled()
             program, structure = self._bind(model, args, kwargs, subsample=True)
             objectives = [choose_objective(self.options.objective, block) for block in structure.blocks]
-            weight = (
-                self.options.calibration
-                if program.flags("latent").any() or not isinstance(self.options.calibration, str)
-                else 1.0
-            )
+            weight = self.options.calibration
+            if isinstance(weight, str) and not program.flags("latent").any():
+                weight = 1.0
             if not isinstance(weight, str) and not any(objective.uses_scales for objective in objectives):
                 run = program.probe(0)
                 terms = [

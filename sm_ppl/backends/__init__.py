@@ -1,7 +1,7 @@
 """What the shared mathematics needs from an array framework."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
@@ -13,6 +13,12 @@ from sm_ppl.shortcuts import Plan
 
 Array: TypeAlias = Any
 """A torch tensor or a JAX array."""
+
+Values: TypeAlias = Mapping[str, Array]
+"""The framework's arrays, by name."""
+
+Arrays: TypeAlias = dict[str, np.ndarray]
+"""NumPy's arrays, by name."""
 
 Function: TypeAlias = Callable[..., Any]
 

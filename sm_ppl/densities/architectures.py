@@ -81,8 +81,8 @@ class ScoreMLP(Architecture):
     gives_score = True
 
     def _apply(self, backend: Backend, weights: Weights, x: Array, *sigma: Array) -> Array:
-        xp, level = backend.xp, sigma[0][:, None]
-        variance, phase = 1 + level * level, xp.log(level) * backend.array(_FREQUENCIES, x)
+        xp, noise = backend.xp, sigma[0][:, None]
+        variance, phase = 1 + noise * noise, xp.log(noise) * backend.array(_FREQUENCIES, x)
         inputs = xp.concat([x / xp.sqrt(variance), xp.sin(phase), xp.cos(phase)], axis=-1)
-        gaussian = -x / (xp.exp(weights["tail"]) + level * level)
-        return gaussian + self._layers(backend, weights, inputs) / (level * xp.sqrt(variance))
+        gaussian = -x / (xp.exp(weights["tail"]) + noise * noise)
+        return gaussian + self._layers(backend, weights, inputs) / (noise * xp.sqrt(variance))

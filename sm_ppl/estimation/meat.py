@@ -17,6 +17,11 @@ _MAX_INFLUENCE = 0.25
 """The largest share of any direction's variance that one unit may hold without a correction."""
 
 _MAX_MEAN_LEVERAGE = 0.6
+"""Past this the fit has used up most of what the gradients say of their own spread."""
+
+_MAX_LEVERAGE = 0.99
+"""Bounds the correction of a unit that is fitted exactly."""
+
 _RANK_TOLERANCE = 1e-14
 
 
@@ -61,7 +66,7 @@ def find_meat(fold: Function, method: str, clustered: bool) -> Meat | None:
 
     def inflated(gradients: np.ndarray, leverages: Function) -> np.ndarray:
         """Fitting shrinks a unit's gradient by its leverage, as it shrinks a residual."""
-        return gradients / np.sqrt(1 - np.minimum(leverages(), 0.99))[:, None]
+        return gradients / np.sqrt(1 - np.minimum(leverages(), _MAX_LEVERAGE))[:, None]
 
     def moments(copies: np.ndarray, gradients: np.ndarray, leverages: Function) -> tuple[np.ndarray, ...]:
         g = inflated(gradients, leverages)

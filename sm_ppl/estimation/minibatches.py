@@ -6,11 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sm_ppl.backends import Array, Backend
+from sm_ppl.backends import Array, Arrays, Backend
 from sm_ppl.backends.training import Weights
 from sm_ppl.errors import ScoreMatchingError, require_count
-
-Arrays = dict[str, np.ndarray]
 
 BATCH_SIZE = 256
 NUM_STEPS = 4000

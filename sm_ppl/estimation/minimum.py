@@ -17,6 +17,12 @@ _RANDOM_STARTS = 4
 _TIE = 1e-7
 """The relative difference below which two minima are the same."""
 
+_MAX_PILOT_RATIO = 4
+"""How far the pilot's curvature may be from its share of the whole, as a factor, in any direction."""
+
+_SPIKE_ROWS, _MIN_ROWS_FOR_SPIKE = 4, 50
+"""A minimum is a spike if fewer effective rows than the first hold all the gain, among at least the second."""
+
 _PILOT_STEPS = 20
 """Steps on long data that are steered by the pilot's curvature, before that of all the rows takes over."""
 
@@ -66,11 +72,11 @@ def over_all_rows(function: EstimatingFunction, start: np.ndarray, tick: Tick) -
 
 
 def pilot_is_typical(function: EstimatingFunction, point: np.ndarray) -> bool:
-    """Whether the pilot holds its share of the curvature, within a factor of four, in every direction."""
+    """Whether the pilot holds its share of the curvature in every direction."""
     root = Spectrum.of(function.gram(point).matrix).inverse_root
     shares = np.linalg.eigvalsh(root.T @ function.pilot.gram(point).matrix @ root)
     ratios = shares * sum(function.rows) / sum(function.pilot.rows)
-    return bool(((ratios > 1 / 4) & (ratios < 4)).all())
+    return bool(((ratios > 1 / _MAX_PILOT_RATIO) & (ratios < _MAX_PILOT_RATIO)).all())
 
 
 def _descend(function: EstimatingFunction, start: np.ndarray, tick: Tick) -> Minimum:
@@ -132,9 +138,9 @@ def _starts(function: EstimatingFunction, tick: Tick) -> Iterator[np.ndarray]:
 def _is_spike(function: EstimatingFunction, point: np.ndarray) -> bool:
     """Whether a few of many rows account for all that the loss gains, as when a scale has collapsed on them."""
     for term in function.terms:
-        if not isinstance(term, LinearTerm) and term.objective.quadratic and term.rows >= 50:
+        if not isinstance(term, LinearTerm) and term.objective.quadratic and term.rows >= _MIN_ROWS_FOR_SPIKE:
             gain = np.maximum(-term.row_losses(function.program.at(function.backend.array(point))), 0)
             count = function.backend.numpy(term.sample.count)
-            if (count @ gain) ** 2 < 4 * (count * np.minimum(count, 1)) @ gain**2:
+            if (count @ gain) ** 2 < _SPIKE_ROWS * (count * np.minimum(count, 1)) @ gain**2:
                 return True
     return False

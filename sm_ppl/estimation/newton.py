@@ -19,6 +19,15 @@ _CLOSE = 1e-9
 _ARMIJO = 0.1
 """The share of the gain that the gradient promises which a step must deliver."""
 
+_EDGE = 0.3
+"""On a log scale that runs to its edge the gradient stays equal to the curvature. This share of it counts."""
+
+_MAX_FLATTENING = 1e-3
+"""The share of its curvature that some coordinate must keep over a step."""
+
+_NEAR = 1e-4
+"""The relative decrement below which Newton's steps should converge quadratically."""
+
 Tick = Callable[[np.ndarray], Any]
 """Is told each point that an optimizer moves to."""
 
@@ -67,11 +76,11 @@ def minimize(
         decrement = np.square(gradient @ root).sum() / size
         null = spectrum.vectors[:, ~spectrum.nonzero]
         loose = np.square((null @ (gradient @ null)) * spectrum.scale) > 1e-18 * size
-        edge = constrained & (np.abs(gradient) > 0.3 * np.abs(np.diag(matrix))) & (np.abs(gradient) > 1e-14 * size)
+        edge = constrained & (np.abs(gradient) > _EDGE * np.abs(np.diag(matrix))) & (np.abs(gradient) > 1e-14 * size)
         close = decrement < _CLOSE
         if decrement < tolerance or (close and (edge.any() or decrement > previous / 2)):
             return Minimum(point, float(value), not loose.any(), iteration, edge, loose)
-        slow, previous = slow or previous / 4 < decrement < 1e-4, decrement
+        slow, previous = slow or previous / 4 < decrement < _NEAR, decrement
         for step in _steps(spectrum, gradient):
             new_value, new_gradient = value_and_grad(point + step)
             left = np.square(new_gradient @ root).sum() / size
@@ -81,7 +90,8 @@ def minimize(
                 continue
             new_matrix, new_size = curvature(point + step, slow)
             # A leap to a density so flat that nothing matters any more would be a dead end.
-            if np.isfinite(new_matrix).all() and (np.abs(np.diag(new_matrix)) > 1e-3 * np.abs(np.diag(matrix))).any():
+            curved = np.abs(np.diag(new_matrix)) > _MAX_FLATTENING * np.abs(np.diag(matrix))
+            if np.isfinite(new_matrix).all() and curved.any():
                 point, value, gradient = point + step, new_value, new_gradient
                 matrix, size = new_matrix, new_size
                 break

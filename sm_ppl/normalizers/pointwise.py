@@ -5,13 +5,13 @@ from math import prod
 
 import numpy as np
 
-from sm_ppl.backends import Array
+from sm_ppl.backends import Array, Arrays
 from sm_ppl.errors import ScoreMatchingError, require_room, warn
 from sm_ppl.normalizers.quadrature import Rule, exact_rule, pointwise, require_shared
 from sm_ppl.normalizers.simulation import GROUPS, LEAST_EFFECTIVE_SHARE, by_group, drawn_rule, is_tame, log_normalizer
 from sm_ppl.tracing.blocks import Block
 from sm_ppl.tracing.conditional import density_of
-from sm_ppl.tracing.draws import Values, map_draws, notable
+from sm_ppl.tracing.draws import map_draws, notable
 from sm_ppl.tracing.program import Program, Run
 from sm_ppl.tracing.structure import Structure
 
@@ -19,8 +19,8 @@ MAX_ERROR = 10.0
 
 
 def log_likelihood(
-    program: Program, structure: Structure, draws: Values, rng: np.random.Generator
-) -> tuple[Values, float]:
+    program: Program, structure: Structure, draws: Arrays, rng: np.random.Generator
+) -> tuple[Arrays, float]:
     """By site, with the standard error that log Z adds to a sum over all rows."""
     backend, count = program.backend, len(next(iter(draws.values())))
     few = [{name: backend.array(values[i]) for name, values in draws.items()} for i in notable(draws)]

@@ -37,9 +37,8 @@ def held_out_losses(
 
     for left_out in range(fold.max() + 1):
         if folds:
-            run = program.at(
-                backend.array(backend.plan.run(partial(refit, [fold[each] != left_out for each in units])))
-            )
+            kept = [fold[each] != left_out for each in units]
+            run = program.at(backend.array(backend.plan.run(partial(refit, kept))))
         losses = np.where(fold[labels] == left_out, np.concatenate([term.row_losses(run) for term in terms]), losses)
     sizes = np.bincount(labels, counts)
     return np.bincount(labels, counts * losses)[sizes > 0], sizes[sizes > 0]

@@ -17,6 +17,9 @@ from sm_ppl.planning.checks import Checks
 _FEW_SCORES = 5
 """The effective number of rows whose scores must move with a parameter that moves many rows' densities."""
 
+_MANY_DENSITIES = 10
+"""How many times more rows' densities than scores a parameter moves, if it only weighs separated modes."""
+
 
 def checked_minimum(function: EstimatingFunction, checks: Sequence[Checks], tick: Tick) -> Minimum:
     pilot, program = function.pilot, function.program
@@ -70,7 +73,7 @@ def _require_mode_weights(function: EstimatingFunction, point: np.ndarray) -> No
     if not faint.any() and function.dependence.fold(is_spread)[0]:
         return
     scores, densities = np.sum([_rows_moved(term, point) for term in terms], axis=0)
-    if (blind := (scores < _FEW_SCORES) & (densities > 10 * np.maximum(scores, 2))).any():
+    if (blind := (scores < _FEW_SCORES) & (densities > _MANY_DENSITIES * np.maximum(scores, 2))).any():
         raise Uncalibrated(
             f"{function.label}: the score does not identify {program.names(blind)}, which sets the relative "
             "weight of separated modes with almost no data between them. Pass refine=True, or hold it with "
@@ -82,10 +85,8 @@ def _require_mode_weights(function: EstimatingFunction, point: np.ndarray) -> No
 def _rows_moved(term: ModelTerm, point: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For each parameter, Kish's effective number of the rows whose scores it moves, and whose densities."""
     backend, sample = term.backend, term.sample
-    count, others = (
-        backend.numpy(sample.count),
-        backend.array(np.random.default_rng(0).permutation(backend.numpy(sample.x))),
-    )
+    count = backend.numpy(sample.count)
+    others = backend.array(np.random.default_rng(0).permutation(backend.numpy(sample.x)))
     copies = np.maximum(count, 1)
 
     def contrast(point: Array) -> Array:

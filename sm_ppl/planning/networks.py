@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from scipy.spatial.distance import pdist, squareform
 
-from sm_ppl.backends import Array, Unsupported
+from sm_ppl.backends import Array, Arrays, Unsupported
 from sm_ppl.backends.training import Weights
 from sm_ppl.data.batches import Data
 from sm_ppl.errors import ScoreMatchingError
-from sm_ppl.estimation.minibatches import Arrays, Problem
+from sm_ppl.estimation.minibatches import Problem
 from sm_ppl.estimation.terms import Sample, Term, describe
 from sm_ppl.objectives import Denoising, Exact, Objective, Sliced, choose_objective
 from sm_ppl.planning.checks import require_variation, trainable_terms
@@ -146,15 +146,9 @@ def program_problem(planner: Planner, batch_size: int) -> tuple[Problem, str, Ca
             verify_batches(minibatches, structure, point[None])
 
     verify(program.near(program.start, 0, _SPREAD))
-    weights, noise_shape = (
-        {"point": backend.array(program.start)},
-        partial(term.objective.noise_shape, width=block.width),
-    )
-    return (
-        Problem(weights, data.rows, take, losses, noise_shape),
-        describe(term.objective, block, reader.counted()[0]),
-        verify,
-    )
+    noise_shape = partial(term.objective.noise_shape, width=block.width)
+    problem = Problem({"point": backend.array(program.start)}, data.rows, take, losses, noise_shape)
+    return problem, describe(term.objective, block, reader.counted()[0]), verify
 
 
 @contextmanager

@@ -68,14 +68,10 @@ def planned(data: Data, bind: Bind, options: Options, work: Callable[["Planner"]
                 raise Failed(Shortcut.BATCHES, str(error).rstrip(".")) from error
         if not data.fits_in_memory:
             missing = data.first_missing()
+            remedy = "Mend that, or pass a part of it." if missing is None else f"A value is missing in row {missing}."
             raise ScoreMatchingError(
                 f"The data is too large to hold at once, past {MAX_HELD_NUMBERS:,} numbers, and could not be read in "
-                f"batches: {plan.dropped[Shortcut.BATCHES]}. "
-                + (
-                    "Mend that, or pass a part of it."
-                    if missing is None
-                    else f"Its first missing value is in row {missing}."
-                )
+                f"batches: {plan.dropped[Shortcut.BATCHES]}. {remedy}"
             )
         return work(Planner(bind(*data.whole()), options))
 
@@ -156,9 +152,8 @@ class Planner:
             self._require_all_rows(reason)
             return Likelihood.by_grid(function, start, reason)
 
-        scarce = max(sum(function.rows), sum(len(term.sample.x) for term in function.terms)) <= FEW_ROWS * len(
-            self.program.start
-        )
+        rows = max(sum(function.rows), sum(len(term.sample.x) for term in function.terms))
+        scarce = rows <= FEW_ROWS * len(self.program.start)
         if scarce and (exact := likelihood(None, "there are few rows for each parameter")):
             return exact
         try:

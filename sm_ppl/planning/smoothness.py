@@ -14,6 +14,12 @@ _SEGMENTS = 512
 _JUMP = 1e-4
 """The smallest jump that counts, as a share of the typical slope. It biases an estimate by about as much."""
 
+_REACH = 0.25
+"""How far past the data the density must go on, in spreads of the column."""
+
+_MAX_WRONG_SHARE = 0.2
+"""The share of points where finite differences may disagree, as they do by chance near a steep place."""
+
 
 class Smoothness:
     """Checks of a term's density in its continuous columns."""
@@ -50,11 +56,10 @@ class Smoothness:
     def check_reach(self, point: np.ndarray) -> None:
         """Refuse a density that ends just past the data, inside its declared support."""
         term, x = self.term, self.x[0][self.counts]
-        if not self.smooth.any() or callable(
-            getattr(getattr(term.objective, "smooth", term.objective), "weight", None)
-        ):
+        weight = getattr(getattr(term.objective, "smooth", term.objective), "weight", None)
+        if not self.smooth.any() or callable(weight):
             return  # The user's own weight may vanish on an edge that the support does not show.
-        ends = np.stack([x.min(0), x.max(0)]) + np.outer([-0.25, 0.25], term.scales.spread)
+        ends = np.stack([x.min(0), x.max(0)]) + np.outer([-_REACH, _REACH], term.scales.spread)
         chosen = self.rng.choice(np.flatnonzero(self.smooth), self.x.shape[:2])[..., None]
         moved = np.where(chosen == np.arange(x.shape[1]), ends[self.rng.integers(2, size=self.x.shape[:2])], self.x)
         value, slope, _ = self._along(point, moved, self.shift, np.zeros(self.x.shape[:2]))
@@ -91,7 +96,7 @@ class Smoothness:
         sizes = np.abs(a[1:]) + np.abs(b[1:])
         allowed = (0.01 * step + rounding) * (sizes + 0.01 * sizes.mean((0, 1))) + 1e-7 * np.abs(a[:2])
         wrong = (self._residuals(a, b, step) > allowed)[: 1 + self.term.objective.second_order]
-        if wrong.any(0)[:, self.counts].mean() > 0.2:
+        if wrong.any(0)[:, self.counts].mean() > _MAX_WRONG_SHARE:
             raise ScoreMatchingError(
                 f"{self.term.block.label} has derivatives that differ from finite differences. An operation in "
                 "it is not smooth, or has wrong higher derivatives in the framework: detach or stop_gradient, "

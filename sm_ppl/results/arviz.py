@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from sm_ppl.backends import Arrays
 from sm_ppl.data.columns import Columns
 from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.results.labels import Labels
-
-Values = Mapping[str, np.ndarray]
 
 
 def stored_name(name: str) -> str:
@@ -21,7 +20,7 @@ def stored_name(name: str) -> str:
     return {"chain": "chain_", "draw": "draw_"}.get(name, name.replace("/", "."))
 
 
-def dataset(values: Values, labels: Labels, *, sampled: bool = True, **attrs: Any) -> xr.Dataset:
+def dataset(values: Arrays, labels: Labels, *, sampled: bool = True, **attrs: Any) -> xr.Dataset:
     """`sampled` values have chains and draws on their first two axes."""
     lead, variables, coords = ("chain", "draw") if sampled else (), {}, {}
     taken = {stored_name(name) for name in labels.dims}
@@ -57,7 +56,7 @@ def columns_of(group: xr.Dataset) -> Columns:
     return Columns({dim.removesuffix("_column"): [str(label) for label in group[dim].to_numpy()] for dim in dims})
 
 
-def with_group(groups: Mapping[str, xr.Dataset], name: str, values: Values, labels: Labels, **attrs: Any) -> Any:
+def with_group(groups: Mapping[str, xr.Dataset], name: str, values: Arrays, labels: Labels, **attrs: Any) -> Any:
     """Add a group that has a value for each posterior draw, on the first axis of `values`."""
     chain, draw = groups["posterior"].chain, groups["posterior"].draw
     shaped = {site: value.reshape(len(chain), len(draw), *value.shape[1:]) for site, value in values.items()}

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from sm_ppl.backends import Arrays
 from sm_ppl.errors import ScoreMatchingError, listed
 from sm_ppl.planning.options import Options
 from sm_ppl.results.training import Training
@@ -14,8 +15,6 @@ from sm_ppl.tracing.network import Network
 from sm_ppl.tracing.program import Program, Run
 from sm_ppl.tracing.score_model import Fitted, ScoreModel
 from sm_ppl.tracing.structure import Structure
-
-Arrays = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -74,8 +73,8 @@ class Origin:
                 if not density.batch_shape and (points is None or name in points):
                     x = np.tile(block.support.typical(backend, block.width), (4, 1))
                     chosen[name] = points[name] if points else block.support.near(backend, x, np.random.default_rng(0))
-                    levels = backend.numpy(density.log_density(backend.array(chosen[name])))
-                    found[name] = levels - levels[0]
+                    log_densities = backend.numpy(density.log_density(backend.array(chosen[name])))
+                    found[name] = log_densities - log_densities[0]
         return chosen, found
 
 

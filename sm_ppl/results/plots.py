@@ -35,8 +35,8 @@ def plot_score(score_model: ScoreModel, data: Any, *, ax: Any = None) -> Any:
     with score_model.host.isolated():
         inside = density.block.support.contains(backend, grid)
     if score_model.has_density:
-        level = np.where(inside, backend.numpy(score_model.log_density(grid)), np.nan)
-        ax.contourf(*grid.T.mT, np.exp(level - np.nanmax(level)), 12, cmap="Blues")
+        log_density = np.where(inside, backend.numpy(score_model.log_density(grid)), np.nan)
+        ax.contourf(*grid.T.mT, np.exp(log_density - np.nanmax(log_density)), 12, cmap="Blues")
     coarse = grid[2::5, 2::5][inside[2::5, 2::5]]
     # Steepest ascent as the axes show it, at one length, since the score is largest where it matters least.
     arrows = backend.numpy(score_model.score(coarse)) * (high - low)

@@ -13,7 +13,8 @@ from sm_ppl.samplers.kernels import State, Tuning, kernels_for
 from sm_ppl.samplers.space import Target
 
 Record = dict[str, np.ndarray]
-Tick = Callable[[int], Any]
+Advance = Callable[[int], Any]
+"""Moves a progress bar on."""
 
 MALA_ACCEPTANCE = 0.6  # Near the optimum of 0.574 (Roberts and Rosenthal, 1998).
 FAST_GAIN = 2.0  # Of the step size's adaptation, while it finds its order of magnitude.
@@ -100,7 +101,7 @@ class Chains:
         self.spacing = 1 + 2 * discrete.std(0).mean(0)
         self.root = adapt_root(self.root, free, window["score"]) if self.space.free else self.root
 
-    def warm_up(self, sweeps: int, tick: Tick = lambda _: None) -> Record:
+    def warm_up(self, sweeps: int, tick: Advance = lambda _: None) -> Record:
         """Tune in growing windows, as Stan does, and return the steps since the last change of preconditioner."""
         blocks = -(-sweeps * self.sweep // self.block)
         ends = {round(blocks * end) for end in WINDOW_ENDS} if blocks > 3 else set()
@@ -117,19 +118,22 @@ class Chains:
             tick(sweeps * done // blocks - sweeps * (done - 1) // blocks)
         return concatenate(window or [self.run(self.block)])
 
-    def choose_thinning(self, window: Record) -> int:
-        """The steps in which a random walk would cross the slowest coordinate's spread, much as NUTS does in one."""
+    def choose_thinning(self, window: Record, spacing: int = 1) -> int:
+        """The steps in which a random walk would cross the slowest coordinate's spread, much as NUTS does in one.
+
+        The records of `window` are `spacing` steps apart.
+        """
         values = np.concatenate([window["position"], window["lp"][..., None]], -1)[len(window["lp"]) // 4 :]
         with np.errstate(all="ignore"):
             steps = 2 * values.var(0).mean(0) / np.square(np.diff(values, axis=0)).mean((0, 1))
-        steps = np.nan_to_num(steps, nan=1, posinf=1).max()
+        steps = np.nan_to_num(steps, nan=1, posinf=1).max() * spacing
         return int(np.clip(np.ceil(steps), self.sweep, MAX_THINNING + 4 * self.sweep))
 
-    def run(self, count: int, thinning: int = 1, gain: float = 0.0, tick: Tick = lambda _: None) -> Record:
+    def run(self, count: int, thinning: int = 1, gain: float = 0.0, tick: Advance = lambda _: None) -> Record:
         """Record `count` steps, `thinning` apart. A `gain` adapts the step size, by Robbins and Monro's rule."""
         return concatenate(list(self._blocks(count, thinning, gain, tick)))
 
-    def sample(self, count: int, thinning: int, tick: Tick = lambda _: None) -> Draws:
+    def sample(self, count: int, thinning: int, tick: Advance = lambda _: None) -> Draws:
         """As `run`, in the form that users get. Ctrl-C raises `Interrupted`, with the draws so far."""
         kept: list[Record] = []
 
@@ -143,7 +147,7 @@ class Chains:
             kept.extend(self._blocks(count, thinning, 0.0, tick))
         return so_far()
 
-    def _blocks(self, count: int, thinning: int, gain: float, tick: Tick) -> Iterator[Record]:
+    def _blocks(self, count: int, thinning: int, gain: float, tick: Advance) -> Iterator[Record]:
         total = count * thinning
         # Longer blocks need their own compilation, which only a long run repays.
         long = total >= 8 * _LONG_BLOCK and _LONG_BLOCK * self.position.size <= 100_000

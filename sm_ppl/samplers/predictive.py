@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.special import softmax
 
-from sm_ppl.backends import Array, Function
+from sm_ppl.backends import Array, Arrays, Function
 from sm_ppl.errors import ScoreMatchingError, require_room
 from sm_ppl.progress import progress_bar
 from sm_ppl.samplers.chains import PILOT_SWEEPS, Chains
@@ -20,8 +20,6 @@ from sm_ppl.tracing.program import Program, Run
 from sm_ppl.tracing.structure import Structure
 from sm_ppl.tracing.tails import require_normalizable
 
-Values = dict[str, np.ndarray]
-
 PILOT_DRAWS = 16  # The posterior draws on which the chains are tuned.
 MIN_MOVED, MAX_DRIFT, MAX_CORRELATION = 0.998, 0.01, 0.03  # Of mixed chains, beyond three Monte Carlo errors.
 MAX_STEPS = 3000
@@ -30,7 +28,7 @@ _CHUNK = 200_000
 _BLOCK = 10
 
 
-def predict(program: Program, structure: Structure, draws: Values, rng: np.random.Generator, progress: Any) -> Values:
+def predict(program: Program, structure: Structure, draws: Arrays, rng: np.random.Generator, progress: Any) -> Arrays:
     """Draw all observed data, in the model's order. `draws` has its draws on the first axis."""
     count, run = len(next(iter(draws.values()))), program.run({})
     blocks = {name: block for block in structure.blocks if _needs_chains(run, block) for name in block.terms}
@@ -56,7 +54,7 @@ def _needs_chains(run: Run, block: Block) -> bool:
     return bool(block.factors) or run.sites[block.parts[0].name].unnormalized
 
 
-def _directly(program: Program, name: str, known: Values, rng: np.random.Generator) -> np.ndarray:
+def _directly(program: Program, name: str, known: Arrays, rng: np.random.Generator) -> np.ndarray:
     backend, count = program.backend, len(next(iter(known.values())))
 
     def draw(seed: Any, values: Mapping[str, Array]) -> Array:
@@ -66,7 +64,7 @@ def _directly(program: Program, name: str, known: Values, rng: np.random.Generat
     return backend.numpy(program.host.map_random(draw, count, int(rng.integers(2**31)), values))
 
 
-def _by_chains(program: Program, block: Block, known: Values, rng: np.random.Generator, progress: Any) -> Values:
+def _by_chains(program: Program, block: Block, known: Arrays, rng: np.random.Generator, progress: Any) -> Arrays:
     """One chain for each draw and row. A pilot on a few draws tunes them and gives them their starts."""
     backend, run, count = program.backend, program.run({}), len(next(iter(known.values())))
     data = backend.numpy(block.rows(run).x)
@@ -111,7 +109,7 @@ def _by_chains(program: Program, block: Block, known: Values, rng: np.random.Gen
     return block.split(space.rows(np.concatenate(found)[:count]), (count, *block.row_shape(run)))
 
 
-def _reweighted_starts(tempered: TemperedChains, known: Values, rows: int) -> Function:
+def _reweighted_starts(tempered: TemperedChains, known: Arrays, rows: int) -> Function:
     """Starts for any draws, by importance resampling from one tempered pool."""
     density, backend = tempered.density, tempered.backend
     pool = np.concatenate(tempered.smc(4, max(2000 // tempered.rows, 128)).positions)

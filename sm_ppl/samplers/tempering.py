@@ -9,7 +9,7 @@ from scipy.special import logsumexp, softmax
 from sm_ppl.backends import Array, Backend
 from sm_ppl.errors import ScoreMatchingError, require_room
 from sm_ppl.samplers.adaptation import identity, inverse
-from sm_ppl.samplers.chains import FAST_GAIN, Chains, Record, Tick, concatenate
+from sm_ppl.samplers.chains import FAST_GAIN, Advance, Chains, Record, concatenate
 from sm_ppl.samplers.reference import Reference
 from sm_ppl.samplers.space import Space, Target
 from sm_ppl.tracing.conditional import Conditional
@@ -68,7 +68,7 @@ class TemperedChains:
         """The log importance weights of draws from `reference`."""
         return np.subtract(*self._log_densities(positions, reference))
 
-    def smc(self, groups: int, size: int, tick: Tick = lambda _: None) -> Particles:
+    def smc(self, groups: int, size: int, tick: Advance = lambda _: None) -> Particles:
         """Sequential Monte Carlo (Del Moral, Doucet and Jasra, 2006), in independent groups of particles."""
         shape = groups, size, self.rows
         require_room(4 * _BLOCK * prod(shape) * self.density.block.width, "Ask for fewer draws, or pass fewer rows.")
@@ -108,7 +108,8 @@ class TemperedChains:
         """Nearly independent draws from each of many chains, of shape (count, chains, rows, width)."""
         self._place(start, 1.0)
         self.chains.precondition(self.root)
-        thinning = self.chains.choose_thinning(concatenate([self._sweeps(1 / block) for block in range(1, 11)]))
+        window = concatenate([self._sweeps(1 / block) for block in range(1, 11)])
+        thinning = self.chains.choose_thinning(window, self.chains.sweep)
         return self.chains.run(burn_in + count, thinning)["position"][burn_in:]
 
     def _pilot(self) -> np.ndarray:

@@ -75,9 +75,9 @@ class Support(ABC):
         """Move the entries where `side` is -1 or 1 to `share` of their distance from that edge."""
         return x
 
-    def grid(self, backend: Backend, x: np.ndarray, level: int, local: bool) -> Grid | None:
-        """A quadrature rule for densities that suit the rows `x`, finer at each level, or None."""
-        grid = tensor(line(z, level, local) for z in self.to_free(x).T)
+    def grid(self, backend: Backend, x: np.ndarray, halvings: int, local: bool) -> Grid | None:
+        """A quadrature rule for densities that suit the rows `x`, with its spacing halved so many times, or None."""
+        grid = tensor(line(z, halvings, local) for z in self.to_free(x).T)
         if grid is None:
             return None
         points, extra = map(backend.numpy, self.from_free(backend, backend.array(grid.points)))

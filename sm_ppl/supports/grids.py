@@ -19,21 +19,21 @@ class Grid(NamedTuple):
         return cls(values[:, None, None], np.full((len(values), 1), np.log(weight)))
 
 
-def line(z: np.ndarray, level: int, local: bool) -> Grid:
+def line(z: np.ndarray, halvings: int, local: bool) -> Grid:
     """The trapezoid rule after a sinh map, whose spacing grows in proportion to the distance from its centre.
 
     With `local` each row is its own centre, which resolves any density under which that row is plausible.
     """
     spread = z.std() or 1.0
     centre, inner, step = (z, 1e-4 * spread, 0.35) if local else (np.median(z)[None], spread, 0.25)
-    step /= 2**level
-    last = np.ceil(np.arcsinh(spread / inner * 10.0 ** min(2 + 2 * level, 10)) / step)
+    step /= 2**halvings
+    last = np.ceil(np.arcsinh(spread / inner * 10.0 ** min(2 + 2 * halvings, 10)) / step)
     u = step * np.arange(-last, last + 1)[:, None]
     return Grid((centre + inner * np.sinh(u))[..., None], np.log(inner * step * np.cosh(u)) + 0 * centre)
 
 
-def circle(level: int) -> Grid:
-    count = 24 * 2**level
+def circle(halvings: int) -> Grid:
+    count = 24 * 2**halvings
     return Grid.even(np.linspace(-np.pi, np.pi, count, endpoint=False), 2 * np.pi / count)
 
 

@@ -40,9 +40,9 @@ class Integers(Support):
     def limits(self, width: int) -> np.ndarray:
         return np.outer([self.lower, self.upper], np.ones(width))
 
-    def grid(self, backend: Backend, x: np.ndarray, level: int, local: bool) -> Grid | None:
+    def grid(self, backend: Backend, x: np.ndarray, halvings: int, local: bool) -> Grid | None:
         def states(column: np.ndarray) -> Grid | None:
-            margin = np.ceil((MAX_CATEGORIES + 4 * column.std()) * 2**level)
+            margin = np.ceil((MAX_CATEGORIES + 4 * column.std()) * 2**halvings)
             low, high = max(column.min() - margin, self.lower), min(column.max() + margin, self.upper)
             return Grid.even(np.arange(low, high + 1.0), 1) if high - low < MAX_NODES else None
 

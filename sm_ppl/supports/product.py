@@ -86,8 +86,8 @@ class Product(Continuous):
     def approach(self, x: np.ndarray, side: np.ndarray, share: float) -> np.ndarray:
         return self._merge(np, [s.approach(x[..., c], side[..., c], share) for s, c in self._each()])
 
-    def grid(self, backend: Backend, x: np.ndarray, level: int, local: bool) -> Grid | None:
-        grid = tensor(support.grid(backend, x[:, columns], level, local) for support, columns in self._each())
+    def grid(self, backend: Backend, x: np.ndarray, halvings: int, local: bool) -> Grid | None:
+        grid = tensor(support.grid(backend, x[:, columns], halvings, local) for support, columns in self._each())
         return grid and grid._replace(points=self._merge(np, [grid.points]))
 
     def scales(self, backend: Backend, x: np.ndarray, robust: bool, average: Function) -> Scales:

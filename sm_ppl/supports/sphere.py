@@ -29,11 +29,11 @@ class Sphere(Continuous):
     def limits(self, width: int) -> np.ndarray:
         return np.outer([-1.0, 1.0], np.ones(width))
 
-    def grid(self, backend: Backend, x: np.ndarray, level: int, local: bool) -> Grid | None:
+    def grid(self, backend: Backend, x: np.ndarray, halvings: int, local: bool) -> Grid | None:
         if x.shape[1] > 3:
             return None
-        heights, weights = roots_legendre(12 * 2**level) if x.shape[1] == 3 else (np.zeros(1), np.ones(1))
-        grid = tensor([circle(level), Grid(heights[:, None, None], np.log(weights)[:, None])])
+        heights, weights = roots_legendre(12 * 2**halvings) if x.shape[1] == 3 else (np.zeros(1), np.ones(1))
+        grid = tensor([circle(halvings), Grid(heights[:, None, None], np.log(weights)[:, None])])
         if grid is None:
             return None
         angle, height = np.moveaxis(grid.points, -1, 0)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sm_ppl.backends import Array, Function
+from sm_ppl.backends import Array, Function, Values
 from sm_ppl.densities.base import Context
 from sm_ppl.estimation.function import EstimatingFunction
 from sm_ppl.estimation.reduction import MAX_TABLE, LinearTerm
@@ -11,7 +11,7 @@ from sm_ppl.normalizers.quadrature import Rule, exact_rule, pointwise
 from sm_ppl.normalizers.simulation import LEAST_EFFECTIVE_SHARE, is_tame
 from sm_ppl.shortcuts import Failed, Shortcut
 from sm_ppl.surrogates.base import Surrogate
-from sm_ppl.tracing.conditional import Values, density_of
+from sm_ppl.tracing.conditional import density_of
 from sm_ppl.tracing.densities import Shared
 from sm_ppl.tracing.program import Run
 
@@ -45,13 +45,13 @@ class Likelihood(Surrogate):
         for term, rule in zip(self.function.terms, self.rules, strict=True):
             if not rule.density.is_right_at(values):
                 raise Failed(Shortcut.SHARED_DENSITY, "the rows' densities differ at the answer")
-            if rule.level is None:
+            if rule.halvings is None:
                 finer = rule if all(is_tame(rule.weights(each), LEAST_EFFECTIVE_SHARE) for each in values) else None
             else:
-                finer = exact_rule(rule.density, values, term.rows, rule.level)
+                finer = exact_rule(rule.density, values, term.rows, rule.halvings)
             if finer is None:
                 return None
-            rules.append(rule if finer.level == rule.level else finer)
+            rules.append(rule if finer.halvings == rule.halvings else finer)
         return self if rules == self.rules else Likelihood(self.function, rules, points.mean(0), self.reason)
 
 

@@ -16,6 +16,9 @@ from sm_ppl.surrogates.base import Surrogate
 from sm_ppl.tracing.structure import Structure
 from sm_ppl.tracing.validation import require_finite_arguments
 
+_OVERDISPERSION = 1.5
+"""How much wider than the Laplace approximation the chains start, so that R-hat means something."""
+
 Result = TypeVar("Result")
 
 
@@ -68,14 +71,14 @@ class Posterior:
             return result, finer
         return Posterior(self.structure, finer, jacobian=self.jacobian).settle(infer)
 
-    def sample(self, plan: Sampling, rng: np.random.Generator) -> tuple[Draws, np.ndarray]:
+    def sample(self, settings: Sampling, rng: np.random.Generator) -> tuple[Draws, np.ndarray]:
         """The draws, and a few of them."""
         backend, xp = self.program.backend, self.program.backend.xp
         centre, root = self.laplace(rng)
         start = []
-        for _ in range(plan.num_chains):
-            # Overdispersed, so that R-hat means something, but not so far that a curved posterior is left.
-            offset = 1.5 * root @ rng.standard_normal(len(centre))
+        for _ in range(settings.num_chains):
+            offset = _OVERDISPERSION * root @ rng.standard_normal(len(centre))
+            # The offset is halved until it no longer leaves a curved posterior.
             limit = self._both(centre)[0] + 10 + 2 * len(centre)
             offsets = (offset * 0.5**halving for halving in range(60))
             start.append(centre + next((each for each in offsets if self._both(centre + each)[0] < limit), 0))
@@ -85,8 +88,8 @@ class Posterior:
                 return -xp.reshape(self.potential(points[0, 0]), (1, 1))
             return -backend.vmap(self.potential)(points[:, 0])[:, None]
 
-        draws = run_chains(self.program.host, Real(), log_density, np.array(start)[:, None], plan, rng, root[None])
-        return draws, draws.positions[:, :: -(-plan.num_samples // 3), 0].reshape(-1, len(centre))
+        draws = run_chains(self.program.host, Real(), log_density, np.array(start)[:, None], settings, rng, root[None])
+        return draws, draws.positions[:, :: -(-settings.num_samples // 3), 0].reshape(-1, len(centre))
 
     def laplace(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """A centre and a symmetric root of the covariance there, for starting and preconditioning chains."""

@@ -18,6 +18,12 @@ MAX_DRAWN = 20_000_000
 """The most numbers in one block's draws."""
 
 _ROUNDS = 15
+_FIRST_DRAWS_PER_ROW, _LAST_DRAWS_PER_ROW = 10.0, 50
+"""The first round's draws, and about what the last one needs."""
+
+_TRUSTED_SHARE, _SETTLED_SHARE = 0.2, 0.5
+"""The effective share of the draws that a step must keep, and that a whole step keeps once the peak is near."""
+
 _MONTE_CARLO_ERROR = 0.15
 """What is allowed, in posterior standard deviations, as a root mean square over directions."""
 
@@ -34,10 +40,10 @@ def by_draws(
             rules[index] = rule
         else:
             shared[index] = require_shared(density, term.block)
-    multiple, rows = 10.0, [term.rows for term in function.terms]
+    multiple, rows = _FIRST_DRAWS_PER_ROW, [term.rows for term in function.terms]
     for _ in range(_ROUNDS):
-        # The last round needs about 50 draws for each row.
-        if any(max(multiple, 50) * rows[i] * density.block.width > MAX_DRAWN for i, density in shared.items()):
+        needed = max(multiple, _LAST_DRAWS_PER_ROW)
+        if any(needed * rows[i] * density.block.width > MAX_DRAWN for i, density in shared.items()):
             raise ScoreMatchingError(
                 f"{function.label}: refine=True would need draws of more than {MAX_DRAWN:,} numbers to match this "
                 "many rows. Use fewer rows, or the calibrated answer without it."
@@ -51,7 +57,7 @@ def by_draws(
         step = posterior.mode(tick, 1e-4, 15).point - point
         step, kept = _trusted_step(function, [rule for rule, _ in drawn], point, step)
         likelihood.start = point = point + step
-        if kept > 0.5:
+        if kept > _SETTLED_SHARE:
             error = _monte_carlo_error(posterior, drawn, point)
             if error < _MONTE_CARLO_ERROR:
                 likelihood.summary += f"; its Monte Carlo error is {error:.2f} standard deviations"
@@ -71,7 +77,7 @@ def _trusted_step(
     for halving in range(40):
         values = values_at(function, point + step / 2**halving)
         shares.append(min(effective_share(rule.weights(values)) for rule in rules))
-        if shares[-1] > 0.2:
+        if shares[-1] > _TRUSTED_SHARE:
             break
     return step / 2**halving, shares[0]
 

@@ -8,15 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from sm_ppl.backends import Array
+from sm_ppl.backends import Array, Values
 from sm_ppl.densities.base import Context, Density
 from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.shortcuts import Shortcut, agree
 from sm_ppl.supports.kinds import is_distribution
 from sm_ppl.tracing.blocks import Block
 from sm_ppl.tracing.program import Run
-
-Values = Mapping[str, Array]
 
 
 class Conditional:

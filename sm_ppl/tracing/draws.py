@@ -5,14 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from sm_ppl.backends import Array, Backend, Function
+from sm_ppl.backends import Array, Arrays, Backend, Function
 from sm_ppl.backends.linalg import BUDGET
 from sm_ppl.data.arguments import Arguments
 from sm_ppl.errors import ScoreMatchingError, listed, require_room
 from sm_ppl.tracing.program import Program, Run
 from sm_ppl.tracing.site import Site
-
-Values = dict[str, np.ndarray]
 
 
 def reported(run: Run) -> dict[str, Array]:
@@ -27,7 +25,7 @@ def require_room_for(run: Run, count: int) -> None:
     require_room(count * size, "Ask for fewer draws, or remove large deterministic sites.")
 
 
-def site_values(program: Program, run: Function, draws: Values) -> Values:
+def site_values(program: Program, run: Function, draws: Arrays) -> Arrays:
     """`reported` for each draw, where ``run(draw)`` runs the program."""
     first = run({name: program.backend.array(values[0]) for name, values in draws.items()})
     # Without deterministic sites, nothing that grows with the rows is kept.
@@ -36,7 +34,7 @@ def site_values(program: Program, run: Function, draws: Values) -> Values:
     return {name: found[name] for name in reported(first)}
 
 
-def map_draws(backend: Backend, function: Function, draws: Values, cost: int) -> Values:
+def map_draws(backend: Backend, function: Function, draws: Arrays, cost: int) -> Arrays:
     """Apply a function from a dict to a dict to each draw, where one call holds about `cost` numbers."""
     count, mapped = len(next(iter(draws.values()))), backend.compile(backend.vmap(function))
     size = -(-count // -(-count * max(cost, 1) // BUDGET))
@@ -47,7 +45,7 @@ def map_draws(backend: Backend, function: Function, draws: Values, cost: int) ->
     return {name: np.concatenate([backend.numpy(chunk[name]) for chunk in chunks])[:count] for name in chunks[0]}
 
 
-def notable(draws: Values) -> list[int]:
+def notable(draws: Arrays) -> list[int]:
     """The most central draw, then the few that lie farthest out."""
     flat = np.concatenate([values.reshape(len(values), -1) for values in draws.values()], 1)
     z = (flat - flat.mean(0)) / np.maximum(flat.std(0), 1e-300)
@@ -55,7 +53,7 @@ def notable(draws: Values) -> list[int]:
     return [int(distance.argmin()), *ends[np.argsort(-distance[ends])[:6]].tolist()]
 
 
-def guide_draws(program: Program, guide: Any, params: Mapping[str, Any], count: int, seed: int) -> Values:
+def guide_draws(program: Program, guide: Any, params: Mapping[str, Any], count: int, seed: int) -> Arrays:
     """Draws of the program's latent sites from a trained guide."""
     host, names = program.host, [parameter.name for parameter in program.parameters]
     arguments: Arguments = program.arguments

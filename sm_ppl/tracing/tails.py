@@ -78,7 +78,7 @@ class _Rays:
         def allowed(u: np.ndarray) -> np.ndarray:
             return _unit(np.clip(u, least, most))
 
-        def level(u: np.ndarray, radius: float) -> np.ndarray:
+        def height(u: np.ndarray, radius: float) -> np.ndarray:
             return self.evaluate(self.base + radius * u * self.spread)[0]
 
         (count, width), (near, slope) = self.base.shape, self.evaluate(self.base)
@@ -92,12 +92,12 @@ class _Rays:
             half[len(axes) : 2 * len(axes)] = spectrum.vectors.T @ axes
         u = allowed(np.concatenate([half, -half]))
         # A ridge that is exactly flat is too narrow to follow any farther.
-        flat = (np.abs(level(u, 1e6) - level(u, 1e3)) < 1e-3) & (np.count_nonzero(u, axis=1) > 1)
-        if (found := flat & (level(u, 1e3) > near - 15) & (np.abs(level(u, 1e9) - near) < 1e4)).any():
+        flat = (np.abs(height(u, 1e6) - height(u, 1e3)) < 1e-3) & (np.count_nonzero(u, axis=1) > 1)
+        if (found := flat & (height(u, 1e3) > near - 15) & (np.abs(height(u, 1e9) - near) < 1e4)).any():
             return _along(u[found][0])
         climbed = self._climb(u, allowed) if len(free) > 1 and not self.discrete.all() else None
         for each in [u] if climbed is None else [u, climbed]:
-            close, far, farther, farthest = (level(each, radius) for radius in (1e3, 1e9, 1e12, 1e30))
+            close, far, farther, farthest = (height(each, radius) for radius in (1e3, 1e9, 1e12, 1e30))
             # The power of the radius at which the density falls, which must exceed the number of dimensions.
             power = (far - farther) / np.log(1e3)
             oblique = np.count_nonzero(u, axis=1) > 1
