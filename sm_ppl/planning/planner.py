@@ -27,6 +27,7 @@ from sm_ppl.surrogates.base import Surrogate, Tempered
 from sm_ppl.surrogates.likelihood import Likelihood
 from sm_ppl.surrogates.posterior import Posterior
 from sm_ppl.surrogates.refine import by_draws
+from sm_ppl.tracing.failures import explaining
 from sm_ppl.tracing.host import Host
 from sm_ppl.tracing.program import Program, Run
 from sm_ppl.tracing.structure import find_structure
@@ -62,10 +63,11 @@ def planned(data: Data, bind: Bind, options: Options, work: Callable[["Planner"]
         if data.is_long and plan.allows(Shortcut.BATCHES):
             try:
                 program = bind(*data.pilot())
-                with program.explaining("The model"):
+                with explaining(arguments=program.arguments):
                     return work(Planner(program, options, data, bind))
             except ScoreMatchingError as error:  # It may be true of a sample or a batch alone.
-                raise Failed(Shortcut.BATCHES, str(error).rstrip(".")) from error
+                reason = str(error).partition("\n")[0].rstrip(".")
+                raise Failed(Shortcut.BATCHES, reason[:1].lower() + reason[1:]) from error
         if not data.fits_in_memory:
             missing = data.first_missing()
             remedy = "Mend that, or pass a part of it." if missing is None else f"A value is missing in row {missing}."
