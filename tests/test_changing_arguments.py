@@ -151,3 +151,16 @@ def test_traced_batches_are_checked_against_full_args():
     for other in (X[:50] + 1, X + 1):
         with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="full_args"):
             evaluate(other).block_until_ready()
+
+
+def test_observations_that_are_no_argument_may_not_change(lib, rng):
+    held = {"x": lib.array(rng.normal(size=100))}
+
+    def model():
+        lib.observe(lib.gaussian(lib.normal("t", 1), 1.0), held["x"])
+
+    guide, loss = lib.guides.AutoDelta(model), lib.sm.ScoreMatchingLoss()
+    assert_close(*lib.svi(model, guide, loss, steps=100).values(), held["x"].mean(), atol=0.01)
+    held["x"] = held["x"] + 1
+    with pytest.raises(ScoreMatchingError, match="observes other data"):
+        lib.svi(model, guide, loss, steps=1)

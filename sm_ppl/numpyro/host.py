@@ -187,5 +187,5 @@ class _Interceptor(Messenger):
             msg["stop"] = True
 
     def postprocess_message(self, msg: Any) -> None:
-        if msg["type"] in ("param", "plate", "sample") and msg["name"] not in self.hide:
+        if msg["type"] in ("param", "plate", "sample"):
             self.values[msg["name"]] = msg["value"]

@@ -252,5 +252,5 @@ class _Interceptor(Messenger):
         msg["stop"] = msg["stop"] or msg["name"] in self.held or msg["name"] in self.hide
 
     def _postprocess_message(self, msg: Any) -> None:
-        if msg["type"] in ("param", "sample") and msg["name"] not in self.hide:
+        if msg["type"] in ("param", "sample"):
             self.values[msg["name"]] = msg["value"]

@@ -7,15 +7,19 @@ from math import prod
 
 import numpy as np
 
-from sm_ppl.backends import Array
+from sm_ppl.backends import Array, Values
 from sm_ppl.data.arguments import Arguments
 from sm_ppl.data.snapshot import Snapshot, leaves
+from sm_ppl.shortcuts import agree
 from sm_ppl.tracing.blocks import Block
 from sm_ppl.tracing.program import Program, Run
 from sm_ppl.tracing.structure import Structure
 
 Guard = Callable[[Arguments], Array]
 """Refuses, or else gives a factor of one, as `Backend.require` does."""
+
+_SINGLE_PRECISION = 1e-4
+"""Room for data that the model derives from arguments in another precision."""
 
 _MIN_ROWS_TO_JUDGE = 100
 """With this many rows on each side, two random batches of the same data next to never look unlike."""
@@ -31,6 +35,25 @@ def unchanged(program: Program, structure: Structure, remedy: str, batches: bool
         message = "The arguments differ, in {}, from those that the loss was calibrated on. "
         checks = snapshot.agreement(arguments).items()
         return prod(backend.require(same, message.format(path) + remedy) for path, same in checks)
+
+    return guard
+
+
+def same_observations(program: Program, structure: Structure) -> Callable[[Values], None]:
+    """Data that is no argument, but a global or an attribute of the model, must stay as the first call saw it."""
+    backend, first = program.backend, dict[str, np.ndarray]()
+    subsampled = any(plate.batch_size < plate.size for plate in program.probe(0).of_kind("plate"))
+    parts = [part for block in structure.blocks for part in block.parts if part.argument is None and not subsampled]
+
+    def guard(observed: Values) -> None:
+        for name in [part.name for part in parts if not backend.is_traced(observed[part.name])]:
+            new = backend.numpy(observed[name]).astype(float)
+            old = first.setdefault(name, new)
+            backend.require(
+                agree(new, old, _SINGLE_PRECISION),
+                f"Site '{name}' observes other data than the loss was calibrated on. For other data, make a new loss "
+                "or call score_matched again. For batches, pass them as arguments, with full_args=(...).",
+            )
 
     return guard
 

@@ -1,19 +1,19 @@
 """Models in which a score-matching factor replaces the scored sites, for the hosts' own inference."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from math import prod
 from typing import Any
 
 import numpy as np
 
-from sm_ppl.backends import Array, Function
+from sm_ppl.backends import Array, Function, Values
 from sm_ppl.data.arguments import Arguments, align_arguments
 from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.estimation.terms import Sample, Term
 from sm_ppl.surrogates.base import Surrogate
-from sm_ppl.surrogates.guards import Guard, unchanged
+from sm_ppl.surrogates.guards import Guard, same_observations, unchanged
 from sm_ppl.tracing.program import Program
 from sm_ppl.tracing.structure import Structure
 from sm_ppl.tracing.validation import require_finite_loss, require_valid_rows
@@ -26,11 +26,14 @@ class Matched(ABC):
     ----------
     guards : list
         Checks that each call's arguments suit what the energy was prepared from.
+    observe : callable
+        A check of the scored sites' values in each call.
     """
 
     def __init__(self, program: Program, structure: Structure) -> None:
         self.program, self.structure = program, structure
         self.guards: list[Guard] = []
+        self.observe: Callable[[Values], None] = lambda _: None
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         program, host = self.program, self.program.host
@@ -38,6 +41,7 @@ class Matched(ABC):
         arguments, checked = given.converted(host.backend), prod(guard(given) for guard in self.guards)
         held = {name: host.backend.array(host.backend.numpy(value)) for name, value in self.held.items()}
         values = host.intercept(lambda: arguments.call(program.model), self.structure.replaced, held, program.trees)
+        self.observe({name: values.pop(name) for name in self.structure.replaced if name in values})
         host.library.factor("score_matching", -checked * self.energy(arguments, {**values, **held}))
 
     @property
@@ -78,6 +82,8 @@ class Calibrated(Matched):
         super().__init__(program, structure)
         self.surrogate = surrogate
         self.guards = [unchanged(program, structure, remedy, batches)]
+        if not batches:
+            self.observe = same_observations(program, structure)
         self._shapes = {name: tuple(value.shape) for name, value in program.probe(0).values.items()}
 
     def __reduce__(self) -> Any:

@@ -66,7 +66,7 @@ class Host(ABC):
     ) -> dict[str, Array]:
         """Run a model under the outer handlers, which do not see `hide` or `held`.
 
-        Returns the values of the sites that it did not hide.
+        Returns the values of all sites.
         """
 
     @abstractmethod
