@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property, partial
+from math import prod
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -85,6 +86,25 @@ def test_with_batches_only_the_rows_may_change(lib):
     assert not same(X[:50], 200, 1.0, None, knots=X[1:4])
     assert not same(X[:50] + 1, 200, 1.0, None, knots=X[:3])
     assert not same(X + 1, 200, 1.0, None, knots=X[:3])
+
+
+@pytest.mark.parametrize("form", ["plain", "traced"])
+def test_a_batch_is_made_of_whole_rows(rng, form):
+    jax, lib = pytest.importorskip("jax"), Library("numpyro")
+    design, counts, index = rng.normal(size=(200, 2)), rng.poisson(2, 200), rng.permutation(200)
+    read = partial(Arguments.take, lib.sm.Unnormalized.backend, no_guide, kwargs={}, second_form=())
+    snapshot = Snapshot(lib.sm.Unnormalized.backend, no_guide, read((design, counts)), {200})
+
+    def same(*args):
+        return prod(snapshot.agreement(read(args)).values())
+
+    same = jax.jit(same) if form == "traced" else same
+    for rows in (index, index[:50]):
+        assert same(design[rows], counts[rows]) and same(design[rows].astype("f4"), 1.0 * counts[rows])
+        assert not same(design[rows], counts[rows] + 25)
+        assert not same(design[rows], counts[rows[::-1]])
+        assert not same(design[rows, ::-1], counts[rows])
+    assert not comparison(lib, ((1.7e9 + X / 10,), {}), {200})(1.7e9 + X[:50] / 10 + 50)
 
 
 def evaluator(lib, model, guide, loss):

@@ -245,3 +245,11 @@ def test_the_robust_weight_withstands_gross_outliers(one, name, distance):
     x[:25] += distance
     error = numpy(one.sm.fit(model, x, objective=one.sm.Exact("robust")).params["t"]) - truth
     assert np.all(np.abs(error) < 3 * numpy(clean.stderr["t"]))
+
+
+def test_a_missing_covariate_in_a_masked_row_is_named(lib, rng):
+    def model(u, y):
+        lib.observe(lib.gaussian(lib.param("t", 0) * u, 1.0).mask(u == u), y)
+
+    with pytest.raises(ScoreMatchingError, match=r"'u'.*row 0.*fill the covariate"):
+        lib.sm.fit(model, np.r_[np.nan, rng.normal(size=49)], rng.normal(size=50))

@@ -239,3 +239,14 @@ def test_numpy_does_not_warn_while_isolated(lib):
             np.log(np.zeros(1))
         with pytest.raises(RuntimeWarning):
             np.log(np.zeros(1))
+
+
+def test_a_solve_for_each_row(pyro, rng):
+    torch, x = pyro.xp, rng.normal(size=(50, 3))
+
+    def model(x):
+        covariance = pyro.param("t", 1, "positive") * torch.eye(3)
+        density = lambda y: -(y * torch.linalg.solve(covariance, y[..., None])[..., 0]).sum(-1) / 2  # noqa: E731
+        pyro.observe(pyro.sm.Unnormalized(density, event_shape=3), x)
+
+    assert_close(pyro.sm.fit(model, x, objective=pyro.sm.Exact(None)).params["t"], np.mean(x * x))

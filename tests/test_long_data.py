@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from helpers import assert_close, assert_moments, numpy
 
@@ -139,6 +140,33 @@ def test_an_operation_that_mixes_rows_is_done_on_all_of_them(one, rng, long, nam
     fit = one.sm.fit(regression(one, lambda u: MIXING[name](one.xp, u)), u, y)
     assert DROPPED in fit.plan
     assert_close(fit.params["t"], least_squares(MIXING[name](np, u), y)[0], atol=1e-9)
+
+
+@pytest.mark.parametrize("source", ["numpy", "host", "plate"])
+def test_a_row_number_that_no_batch_reaches(lib, rng, long, source):
+    def model(y):
+        t = lib.param("t", 0)
+        with lib.plate("rows", len(y)) as index:
+            early = {"numpy": lib.xp.asarray(np.arange(len(y)) < 2000), "host": lib.xp.arange(len(y)) < 2000}
+            lib.sample("y", lib.gaussian(t, 1.0).mask(early.get(source, index < 2000)), obs=y)
+
+    y = rng.normal(np.arange(3001) >= 2000)
+    long()
+    assert_close(lib.sm.fit(model, y).params["t"], y[:2000].mean())
+    if source != "plate":
+        long(fits=False)
+        with pytest.raises(ScoreMatchingError, match="arange"):
+            lib.sm.fit(model, y)
+
+
+def test_plates_indices_and_a_column_of_ones_keep_the_batches(lib, rng, long):
+    def model(table):
+        with lib.plate("rows", len(table)) as index:
+            lib.sample("y", lib.gaussian(lib.param("t", 0) * lib.xp.ones(len(table)), 1.0), obs=table[index, 0])
+
+    y = rng.normal(size=3001)
+    long(fits=False)
+    assert_close(lib.sm.fit(model, pa.table({"y": y})).params["t"], y.mean())
 
 
 def test_numpy_code_and_a_number_of_groups_from_the_data(lib, rng, long):

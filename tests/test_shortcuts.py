@@ -34,11 +34,14 @@ def test_the_degree_of_a_program(lib, rng):
         lambda t: xp.where(matrix > 0, t[index], -t.sum()).T.reshape(-1)[2:],
         lambda t: xp.stack([t[0], 2 * t[1]]).cumsum(0) + xp.roll(t, 1).mean(),
         lambda t: backend.grad(lambda y: -((y - t) ** 2))(matrix[0]),
+        lambda t: backend.evaluate(xp.linalg.solve, matrix, t),
+        lambda t: xp.fft.irfft(xp.fft.rfft(t)),
     ]
     others = [
         *(xp.floor, xp.sign, abs, xp.tanh, xp.exp, lambda t: t * t, lambda t: t @ t, lambda t: 1 / t),
         lambda t: t.clip(max=1e9),
         lambda t: t.max(),
+        lambda t: backend.evaluate(xp.linalg.solve, matrix + t, matrix[0]),
         lambda t: xp.where(t > 1e9, 0, t),
         lambda t: 1.0 * (t > 0),
         lambda t: t // 2,
@@ -183,3 +186,20 @@ def test_a_table_of_counts_is_its_rows(one, discrete):
     expected = one.sm.fit(rows, np.repeat(x, count))
     assert_close(one.sm.fit(table, x, 1.0 * count).summary(), expected.summary())
     assert np.isfinite(numpy(expected.stderr["t"])).all()
+
+
+def test_a_table_of_counts_is_compared_as_its_rows(one):
+    def table(statistics, start):
+        def model(x, count):
+            with one.handlers.scale(scale=count):
+                one.linear(statistics, start, one.constraints.integer_interval(0, 4))(x)
+
+        return model
+
+    x, count = np.arange(5.0), np.array([60.0, 200, 320, 150, 30])
+    models = {"flat": table(lambda y: [y], [0]), "peaked": table(lambda y: [y, -y * y], [0, 0])}
+    fits = {name: one.sm.fit(model, x, count) for name, model in models.items()}
+    expanded = one.sm.compare(fits, np.repeat(x, count.astype(int)), np.ones(760))
+    assert_close(one.sm.compare(fits, x[::-1], count[::-1]), expanded)
+    # Cross-validation adds only the optimism of a few parameters.
+    assert_close(one.sm.compare(fits, folds=3), expanded, 0.03, 4 / 760)

@@ -141,3 +141,51 @@ def test_a_network_keeps_its_columns_and_knows_its_rows(one, tmp_path):
 @pytest.mark.parametrize("kind", ["polars", "dataset", "dict"])
 def test_a_graph_has_the_names_of_any_table(one, kind):
     assert one.sm.fit_graph(CONTAINERS[kind](X), family="gaussian", penalties=[1.0]).names == list(X)
+
+
+def slope(lib):
+    def model(table, power=1):
+        u, y = (lib.array(table[name]) for name in "uy")
+        lib.observe(lib.gaussian(lib.param("t", 0) * u**power, 1.0), y)
+
+    return model
+
+
+def test_another_covariate_in_a_table_makes_its_rows_new(one, rng):
+    u = rng.normal(size=200)
+    table = pd.DataFrame({"u": u, "y": rng.normal(2 * u), "name": "a"})
+    fit = one.sm.fit(slope(one), table)
+    assert one.sm.goodness_of_fit(fit, table[["y", "name", "u"]]) == one.sm.goodness_of_fit(fit)
+    assert one.sm.goodness_of_fit(fit, table.assign(u=-u)).pvalue < 1e-3
+
+
+def test_keywords_are_saved_or_asked_for(one, rng, tmp_path):
+    def model(y, u=None, power=1):
+        one.observe(one.gaussian(one.param("t", 0) * u**power, 1.0), y)
+
+    u, new, path = *rng.normal(size=(2, 200)), tmp_path / "fit"
+    y, new_y = rng.normal(2 * u**2), rng.normal(2 * new**2)
+    fit = one.sm.fit(model, y, model_kwargs={"u": u, "power": 2})
+    fit.save(path)
+    with pytest.raises(ScoreMatchingError, match=r"keyword 'u'.*model_kwargs"):
+        one.sm.load(path, model, y)
+    loaded = one.sm.load(path, model, y, model_kwargs={"u": u})
+    with pytest.raises(ScoreMatchingError, match=r"keyword 'u'.*model_kwargs"):
+        one.sm.compare({0: loaded}, new_y)
+    residuals = new_y - float(fit.params["t"]) * new**2
+    for args, keywords in [((new_y,), {"u": new}), ((new_y, new), None)]:
+        table = one.sm.compare({0: loaded}, *args, model_kwargs=keywords, objective=one.sm.Exact(None))
+        assert_close(table["loss"], np.mean(residuals**2) / 2 - 1)
+
+
+def test_a_fits_coefficients_are_not_held_beside_other_columns(one, rng):
+    def model(design, y):
+        one.observe(one.gaussian(design @ one.param("t", [0, 0]), one.param("scale", 1, "positive")), y)
+
+    design = pd.DataFrame(rng.normal(size=(100, 2)), columns=["a", "b"])
+    y = rng.normal(design["a"])
+    fit = one.sm.fit(model, design, y)
+    held = {"t": fit.params["t"]}
+    assert_close(one.sm.fit(model, design, y, params=held).params["scale"], fit.params["scale"])
+    with pytest.raises(ScoreMatchingError, match="fitted to 'a', 'b'"):
+        one.sm.fit(model, design[["b", "a"]], y, params=held)

@@ -9,7 +9,6 @@ import pandas as pd
 from sm_ppl.api.base import Verb, bind_posterior
 from sm_ppl.api.rebinding import rebind, require_refittable
 from sm_ppl.errors import ScoreMatchingError, require_count
-from sm_ppl.estimation.dependence import row_units
 from sm_ppl.estimation.stein import SteinTest, covariance_at_size, stein_test
 from sm_ppl.normalizers.pointwise import log_likelihood
 from sm_ppl.normalizers.simulation import LogNormalizer, log_normalizer
@@ -99,6 +98,7 @@ class Assessment(Verb):
         *args: Any,
         objective: Objective | None = None,
         folds: int = 5,
+        model_kwargs: Mapping[str, Any] | None = None,
         seed: int | None = 0,
         progress: bool | None = None,
     ) -> pd.DataFrame:
@@ -114,6 +114,8 @@ class Assessment(Verb):
         objective : Objective, optional
             The default suits the support.
         folds : int, optional
+        model_kwargs : dict, optional
+            Keyword arguments in place of those that the models were fitted with.
         seed, progress
             As for `fit`.
 
@@ -128,12 +130,13 @@ class Assessment(Verb):
             raise ScoreMatchingError("compare takes a dict of fits by name, such as {'normal': fit, 'quartic': other}.")
         seed, scores, first = int(generator(seed).integers(2**31)), {}, None
         with self._host.isolated(), progress_bar(progress, "compare", len(fits)) as bar:
-            bound = {name: rebind(self._engine("auto"), fit, args) for name, fit in fits.items()}
+            bound = {name: rebind(self._engine("auto"), fit, args, model_kwargs) for name, fit in fits.items()}
             refitted = {name: each.options for name, each in bound.items() if not each.fresh}
             clusters = next((each.clusters for each in refitted.values() if each.clusters is not None), None)
             for name in refitted:
                 require_refittable(fits[name], name)
-            for name, (program, structure, options, fresh) in bound.items():
+            for name, model in bound.items():
+                program, structure = model.program, model.structure
                 run = program.at(program.backend.array(program.start))
                 rows = [program.backend.numpy(a) for block in structure.blocks for a in block.rows(run)]
                 outline = [
@@ -145,12 +148,13 @@ class Assessment(Verb):
                         f"The fit {name!r} scores other data, or on another support, than the first, so their losses "
                         "cannot be compared. Fit all models to the same rows, with the same support."
                     )
-                units = row_units(run, structure.blocks, clusters)
-                scores[name], counts = held_out_losses(program, options, objective, units, 0 if fresh else folds, seed)
+                scores[name] = held_out_losses(model, objective, clusters, folds, seed)
                 bar.update()
-        return rank(scores, counts)
+        return rank(scores)
 
-    def goodness_of_fit(self, fit: Fit, *args: Any, seed: int | None = 0) -> SteinTest:
+    def goodness_of_fit(
+        self, fit: Fit, *args: Any, model_kwargs: Mapping[str, Any] | None = None, seed: int | None = 0
+    ) -> SteinTest:
         """Test whether the data could come from the model, allowing for its fitted parameters.
 
         Like the score itself, the test hardly sees the relative weights of separated modes.
@@ -160,6 +164,8 @@ class Assessment(Verb):
         fit : Fit
         *args
             The model's arguments. The default is the training data.
+        model_kwargs : dict, optional
+            Keyword arguments in place of those that it was fitted with.
         seed : int, optional
             For the test's random features.
 
@@ -175,7 +181,7 @@ class Assessment(Verb):
             )
         host, origin = self._engine("auto"), fit._origin
         with host.isolated():
-            program, _, options, fresh = rebind(host, fit, args)
+            program, _, options, fresh = rebind(host, fit, args, model_kwargs)
             options = Options(selection=options.selection, clusters=None if fresh else options.clusters)
 
             def test() -> SteinTest:

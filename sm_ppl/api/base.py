@@ -9,6 +9,7 @@ from sm_ppl.data.arguments import align_arguments
 from sm_ppl.errors import ScoreMatchingError, listed
 from sm_ppl.planning.planner import for_one_call
 from sm_ppl.results.arviz import by_site, columns_of
+from sm_ppl.results.training import training_of
 from sm_ppl.tracing.host import Host
 from sm_ppl.tracing.program import Program, require_known
 from sm_ppl.tracing.score_model import ScoreModel
@@ -31,11 +32,9 @@ class Verb:
 def bind(host: Host, model: Any, args: Any, kwargs: Any, params: Any, init: Any) -> Program:
     """A program that estimates every site that `params` does not hold."""
     program = Program.bind(host, model, args, kwargs, held=params, init=init)
-    require_known(
-        "params",
-        host.flatten(params or {}),
-        [*program.held, *(parameter.name for parameter in program.parameters)],
-    )
+    held = host.flatten(params or {})
+    require_known("params", held, [*program.held, *(parameter.name for parameter in program.parameters)])
+    _require_fitted_columns(program, held)
     return program
 
 
@@ -51,6 +50,7 @@ def bind_trained(
 ) -> Program:
     """A program with each param site held, at `params` or else at the value that the host has stored."""
     program = Program.bind(host, model, args, kwargs, held=params, init=init, drawn=drawn)
+    _require_fitted_columns(program, host.flatten(params or {}))
     stored, loose = host.stored_params(program.trees), [p.name for p in program.parameters if not p.latent]
     if untrained := [name for name in loose if name not in stored]:
         raise ScoreMatchingError(
@@ -84,3 +84,16 @@ def bind_posterior(
     if not draws:
         raise ScoreMatchingError("The posterior holds no latent site of this model. For fixed parameters use sample.")
     return program, structure, draws
+
+
+def _require_fitted_columns(program: Program, held: Mapping[str, Any]) -> None:
+    """Coefficients that a fit gave belong to its columns. The rest of the model may follow the new ones."""
+    given = program.arguments.columns
+    fitted = training_of({name: value for name, value in held.items() if np.ndim(value)}).columns
+    for argument, names in given.names.items():
+        known = fitted.names.get(argument, names)
+        if known != names and len(known) == len(names) and argument not in given.by_name:
+            raise ScoreMatchingError(
+                f"'{argument}' has the columns {listed(names)}, but params= holds estimates that were fitted to "
+                f"{listed(known)}. Pass those columns in that order, or a plain array to have it read by position."
+            )

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sm_ppl.api.base import Verb
-from sm_ppl.data.arguments import align_arguments
+from sm_ppl.data.arguments import align_arguments, positional_names
 from sm_ppl.data.columns import Columns
 from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.results.fit import FACTS, Fit, history_table
 from sm_ppl.results.labels import Labels, find_labels
 from sm_ppl.results.origin import Origin, network_signature, require_same, require_signature
-from sm_ppl.results.saved_options import unpack_options
+from sm_ppl.results.saved_options import restore_keywords, unpack_options
 from sm_ppl.results.storage import read
 from sm_ppl.results.training import Training
 from sm_ppl.tracing.host import Host
@@ -43,7 +43,7 @@ class Loading(Verb):
             The model's arguments, since the file holds no data. A `ScoreModel` needs none. They may be other
             rows than the training rows, and tables are aligned with the saved columns.
         support, model_kwargs
-            As they were for `fit`.
+            As they were for `fit`. Keywords that were numbers or text default to their saved values.
 
         Returns
         -------
@@ -107,6 +107,7 @@ def _network(file: _File, model: Network, args: Any) -> Network:
 def _origin(file: _File, host: Host, model: Any, args: Any, kwargs: Any, support: Any) -> Origin:
     path, header, groups = file
     training, has_data = file.training, bool(args or kwargs) or not isinstance(model, Potential)
+    kwargs = restore_keywords(header["options"], kwargs or {}, positional_names(model, len(args)))
     args, kwargs = align_arguments(training.columns, model, args, kwargs) if has_data else ((model.example,), {})
     options = unpack_options(header["options"], groups.get("options", {}), support, kwargs)
     program = Program.bind(host, model, args, kwargs, held=groups.get("held"))

@@ -1,13 +1,16 @@
 """A fit's model on the arguments of a later call, and whether their rows are new to it."""
 
 import warnings
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from sm_ppl.api.fitting import Fitting
-from sm_ppl.data.arguments import align_arguments
-from sm_ppl.errors import ScoreMatchingError, ScoreMatchingWarning
+from sm_ppl.data.arguments import align_arguments, positional_names
+from sm_ppl.data.tables import length_of
+from sm_ppl.errors import ScoreMatchingError, ScoreMatchingWarning, listed
+from sm_ppl.planning.comparison import Rebound
 from sm_ppl.planning.options import Options
 from sm_ppl.results.fit import Fit
 from sm_ppl.results.origin import Origin
@@ -26,17 +29,8 @@ _SAME_STDERR = 0.05
 """Relative: room for a small-sample correction, but not for clusters that matter."""
 
 
-class Rebound(NamedTuple):
-    """`program` starts at the fit's estimates. With `fresh`, the fit has not seen its rows."""
-
-    program: Program
-    structure: Structure
-    options: Options
-    fresh: bool
-
-
-def rebind(host: Host, fit: Fit, args: Any) -> Rebound:
-    """Without `args`, the arguments are those that `fit` or `load` was given."""
+def rebind(host: Host, fit: Fit, args: Any, keywords: Mapping[str, Any] | None = None) -> Rebound:
+    """Without `args`, the arguments are those that `fit` or `load` was given. `keywords` replace theirs."""
     origin = fit._origin
     if isinstance(origin, Network):
         seen = list(origin.digests) if origin.digests or origin.data is None else [rows_digest([origin.data])]
@@ -45,15 +39,25 @@ def rebind(host: Host, fit: Fit, args: Any) -> Rebound:
         program = Program.bind(host, origin, args)
         return Rebound(program, find_structure(program), Options(), True)
     old, options, training = origin.program, origin.options, origin.training
-    if not (args or origin.has_data):
+    if not (args or keywords or origin.has_data):
         raise ScoreMatchingError("This fit holds no data. Pass the model's arguments.")
-    args, kwargs = (
-        align_arguments(training.columns, old.model, args, options.model_kwargs) if args else old.arguments.filled()
-    )
+    changed, args, keywords = bool(args or keywords), args or old.arguments.filled()[0], keywords or {}
+    replaced = {*positional_names(old.model, len(args)), *keywords}
+    kept = {name: value for name, value in (options.model_kwargs or {}).items() if name not in replaced}
+    args, kwargs = align_arguments(training.columns, old.model, args, {**kept, **keywords})
     program = Program.bind(host, old.model, args, kwargs, held=old.held, init=fit.params)
     structure, run = find_structure(program, *options.selection), program.probe(0)
-    digests = training.digests
-    fresh = data_digest(run, structure) not in digests if digests else _is_new(fit, origin, run, structure)
+    if training.digests:
+        fresh = data_digest(run, structure, training.columns) not in training.digests
+    else:
+        fresh = _is_new(fit, origin, run, structure)
+    rows = {block.row_shape(run)[:1] for block in structure.blocks}
+    stale = [name for name, value in kept.items() if (length_of(value),) in rows]
+    if fresh and changed and stale:
+        raise ScoreMatchingError(
+            f"The rows are new, but the keyword {listed(stale)} still has the fit's own rows. Pass the values that go "
+            "with the new rows in model_kwargs=."
+        )
     if not fresh and fit.history is not None:
         raise ScoreMatchingError(_NOT_HELD_OUT)
     return Rebound(program, structure, options, fresh)
@@ -75,7 +79,9 @@ def _is_new(fit: Fit, origin: Origin, run: Run, structure: Structure) -> bool:
         return True
     if origin.training.lost or fit.history is not None:
         # The fit cannot be repeated, so the rows that `load` was given have to pass for its own.
-        fresh = not origin.has_data or data_digest(run, structure) != data_digest(origin.run, origin.structure)
+        columns = origin.training.columns
+        loaded = origin.has_data and data_digest(origin.run, origin.structure, columns)
+        fresh = data_digest(run, structure, columns) != loaded
         if fresh or fit.history is not None:
             return fresh
     else:

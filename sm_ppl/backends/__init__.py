@@ -122,6 +122,10 @@ class Backend(ABC):
         """A bound on the polynomial degree of `function`, from its operations. It may raise `Unsupported`."""
 
     @abstractmethod
+    def makes_rows(self, function: Function, arrays: Values, rows: int) -> bool:
+        """Whether `function` uses a range, or an array not computed from `arrays`, that has an axis of so many rows."""
+
+    @abstractmethod
     def logsumexp(self, x: Array) -> Array:
         """Over the last axis."""
 

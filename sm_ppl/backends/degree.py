@@ -10,12 +10,15 @@ clone lift_fresh view _unsafe_view reshape squeeze unsqueeze expand repeat tile 
 flip rev roll tril triu diagonal diag_embed cat concatenate stack unstack unbind split split_with_sizes getitem pad
 constant_pad_nd select slice dynamic_slice dynamic_update_slice index index_select gather select_n where masked_fill
 scatter scatter_add scatter-add index_put index_add select_scatter slice_scatter diagonal_scatter select_backward
-slice_backward diagonal_backward
+slice_backward diagonal_backward embedding take index_copy fft _fft_r2c _fft_c2c _fft_c2r view_as_real reduce_window_sum
 """
 LINEAR = frozenset(_LINEAR.split())
 """JAX's primitives and torch's operators that only add, move or choose among their inputs."""
 
-PRODUCTS = frozenset({"mul", "dot", "mm", "mv", "bmm", "dot_general"})
+PRODUCTS = frozenset({"mul", "dot", "mm", "mv", "bmm", "dot_general", "conv_general_dilated"})
+SOLVES = {"triangular_solve": 0, "linalg_solve_triangular": 0, "cholesky_solve": 1}
+"""By operation, which input is the matrix."""
+
 SHAPE_ONLY = frozenset({"zeros_like", "ones_like", "empty_like", "new_zeros", "new_ones", "new_empty"})
 
 
@@ -30,8 +33,12 @@ def degree_of(operation: str, inputs: Sequence[float], exponent: Any = None) -> 
         return max(inputs)
     if operation in PRODUCTS:
         return sum(inputs)
-    if operation == "addmm":
+    if operation in ("addmm", "addmv", "baddbmm"):
         return max(inputs[0], sum(inputs[1:]))
+    if operation == "convolution":
+        return max(inputs[0] + inputs[1], inputs[2])
+    if operation in SOLVES and not inputs[SOLVES[operation]]:
+        return max(inputs)
     if operation == "div" and not any(inputs[1:]):
         return inputs[0]
     if operation in ("pow", "integer_pow") and exponent == 1:

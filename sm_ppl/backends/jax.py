@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.multihost_utils import process_allgather
+from jax.extend.core import Literal
 
-from sm_ppl.backends import Array, Backend, Function, jax_constants
+from sm_ppl.backends import Array, Backend, Function, Values, jax_constants
 from sm_ppl.backends.jax_cache import Shared
 from sm_ppl.backends.jax_degree import degrees
 from sm_ppl.backends.jax_float64 import in_float64
@@ -98,6 +99,12 @@ class Jax(Backend):
 
     def degree(self, function: Function, x: Array) -> float:
         return max(degrees(jax.make_jaxpr(function)(x).jaxpr, [1]))
+
+    def makes_rows(self, function: Function, arrays: Values, rows: int) -> bool:
+        jaxpr = jax.make_jaxpr(function)(arrays).jaxpr
+        made = {*jaxpr.constvars, *(step.outvars[0] for step in jaxpr.eqns if step.primitive.name == "iota")}
+        used = (each for step in jaxpr.eqns for each in step.invars if not isinstance(each, Literal))
+        return any(each in made and rows in each.aval.shape for each in used)
 
     def logsumexp(self, x: Array) -> Array:
         return jax.nn.logsumexp(x, -1)

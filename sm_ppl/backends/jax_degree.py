@@ -23,6 +23,9 @@ def degrees(jaxpr: Any, inputs: Sequence[float]) -> list[float]:
             continue
         if step.primitive.name in ("jit", "custom_jvp_call"):
             found = degrees(next(jaxprs_in_params(step.params)), given)
+        elif step.primitive.name == "custom_linear_solve":
+            # The constants of the matrix and of its solvers come before the right-hand side.
+            found = [inf if any(given[: sum(step.params["const_lengths"])]) else max(given)] * len(step.outvars)
         else:
             degree = degree_of(step.primitive.name, given, step.params.get("y"))
             found = [degree if jnp.issubdtype(each.aval.dtype, jnp.inexact) else inf for each in step.outvars]

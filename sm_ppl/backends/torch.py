@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
-from sm_ppl.backends import Array, Backend, Function
+from sm_ppl.backends import Array, Backend, Function, Values
 from sm_ppl.backends.threads import exclusive
 from sm_ppl.backends.torch_degree import degree
 from sm_ppl.backends.torch_dtypes import Promote
+from sm_ppl.backends.torch_flow import Foreign
 from sm_ppl.backends.torch_graph import Traced, first_sentence, trace
 from sm_ppl.backends.torch_laplacian import laplacian
 from sm_ppl.backends.torch_loops import Loop, stack
@@ -122,6 +123,11 @@ class Torch(Backend):
     def degree(self, function: Function, x: Array) -> float:
         with torch.no_grad():
             return degree(trace(function, (x,)))
+
+    def makes_rows(self, function: Function, arrays: Values, rows: int) -> bool:
+        with torch.no_grad(), Foreign(arrays) as foreign:
+            function(arrays)
+        return rows in foreign.sizes
 
     def logsumexp(self, x: Array) -> Array:
         return torch.logsumexp(x, -1)

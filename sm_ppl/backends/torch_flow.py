@@ -70,6 +70,23 @@ class Flow(TorchDispatchMode):
         return result
 
 
+class Foreign(TorchDispatchMode):
+    """Notes the axes' `sizes` of the tensors in use that are ranges, or are neither inputs nor operations' results."""
+
+    def __init__(self, inputs: Any) -> None:
+        super().__init__()
+        self.known, self.sizes = set(_storages(inputs)), set[int]()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for tensor in tree_leaves((args, kwargs)):
+            if not self.known.issuperset(_storages(tensor)):
+                self.sizes.update(tensor.shape)
+        result = op(*args, **kwargs or {})
+        if op.overloadpacket is not aten.arange:
+            self.known.update(_storages(result))
+        return result
+
+
 class _Escapes(TorchFunctionMode):
     def __init__(self, flow: Flow) -> None:
         super().__init__()

@@ -42,12 +42,18 @@ def _guarded(fails: Function, function: Function, *args: Any, **kwargs: Any) -> 
     failed = fails(matrix.detach())
     identity = torch.eye(*matrix.shape[-2:], dtype=matrix.dtype, device=matrix.device)
     result = function(torch.where(failed[..., None, None], identity, matrix), *rest, **kwargs)
-    if fails is _singular and isinstance(result, torch.Tensor) and result.ndim > matrix.ndim:
-        failed = failed.expand(result.shape[:-2])  # A solve has broadcast the matrix.
     return tree_map(lambda part: _spoiled(part, failed), result)
 
 
-_INVERTING = "linalg_inv inverse linalg_solve logdet slogdet linalg_slogdet"
+def _solve(A: Array, B: Array, *, left: bool = True) -> Array:
+    """torch's own takes a batch of matrices for vectors in its derivatives, where their shapes happen to allow it."""
+    inverse = _guarded(_singular, torch.linalg.inv, A)
+    if B.ndim == 1 or B.shape == A.shape[:-1]:
+        return (inverse @ B[..., None])[..., 0]
+    return inverse @ B if left else B @ inverse
+
+
+_INVERTING = "linalg_inv inverse logdet slogdet linalg_slogdet"
 _ITERATIVE = "linalg_eigh linalg_eigvalsh linalg_eig linalg_eigvals linalg_svd linalg_svdvals svd linalg_pinv pinverse"
 _FAILURES = {
     **dict.fromkeys(_INVERTING.split(), _singular),
@@ -60,4 +66,6 @@ def without_raising(name: str, function: Function) -> Function:
     """The version to call of the torch function of this name."""
     if name in ("linalg_cholesky", "cholesky"):
         return _cholesky
+    if name == "linalg_solve":
+        return _solve
     return partial(_guarded, _FAILURES[name], function) if name in _FAILURES else function

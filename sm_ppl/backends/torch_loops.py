@@ -25,7 +25,12 @@ def _replay(backend: Backend) -> Any:
     if wanted and not find_spec("numpyro"):
         backend.plan.note(Shortcut.REPLAY, "not taken, because NumPyro is not installed")
         return None
-    return import_module("sm_ppl.backends.torch_replay") if wanted else None
+    if not wanted:
+        return None
+    state = np.random.get_state()  # noqa: NPY002  Importing JAX draws from NumPy's global generator.
+    replay = import_module("sm_ppl.backends.torch_replay")
+    np.random.set_state(state)  # noqa: NPY002
+    return replay
 
 
 def replayed_nuts(

@@ -29,6 +29,8 @@ def open_module(network: Any) -> Module:
     }
 
     def apply(weights: Weights, x: Array, *rest: Array) -> Array:
+        # A recurrent layer checks its weights' dtype before any operation could widen them.
+        weights = {name: weight.to(x.dtype) for name, weight in weights.items()}
         with exclusive(), Promote(dtype=x.dtype):
             return torch.func.functional_call(module, weights, (x, *rest))
 

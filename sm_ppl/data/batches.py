@@ -15,6 +15,7 @@ import pandas as pd
 from sm_ppl.backends import Backend, Function
 from sm_ppl.data.arguments import as_array
 from sm_ppl.data.loaders import Spool, is_loader, spool
+from sm_ppl.data.tables import take_rows
 from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.shortcuts import Failed
 
@@ -192,7 +193,7 @@ class Data:
         return min(self.fold(search)[0], default=None)
 
     def _rows(self, index: slice | np.ndarray) -> list[Any]:
-        return [getattr(column, "iloc", column)[index] for column in self.columns]
+        return [take_rows(column, index) for column in self.columns]
 
     def _gather(self, value: Any) -> list[Any]:
         return self.backend.gather(value) if len(self.own) < self.rows else [value]

@@ -27,43 +27,47 @@ class Snapshot:
 
     def __init__(self, backend: Backend, model: Any, arguments: Arguments, rows: Collection[int] = ()) -> None:
         self.backend, self.model, self.rows = backend, model, rows
-        self._sorted: dict[str, np.ndarray] = {}
+        self._hashes: dict[Any, np.ndarray] = {}
         found = leaves(backend, model, arguments).items()
         self.values = {path: leaf.copy() if isinstance(leaf, np.ndarray) else leaf for path, leaf in found}
 
     def agreement(self, arguments: Arguments) -> dict[str, Array]:
         """For the path to each value, whether it is unchanged. The answer is traced if the value is."""
-        given, found = leaves(self.backend, self.model, arguments), {}
+        given = leaves(self.backend, self.model, arguments)
         pairs = {path: (self.values.get(path, _ABSENT), given.get(path, _ABSENT)) for path in self.values | given}
-        shares = {path: self._share(*pair) for path, pair in pairs.items()}
+        if not self.rows:
+            return {path: self._equal(*pair) for path, pair in pairs.items()}
+        axes = {path: self._row_axes(*pair) for path, pair in pairs.items()}
+        # Arrays that were cut alike are the columns of one table.
+        tables: dict[tuple[int, int], dict[str, int]] = {}
         for path, (old, new) in pairs.items():
-            if not self.rows:
-                found[path] = self._equal(old, new)
-            elif shares[path]:
-                found[path] = self._is_among(path, new)
-            else:
-                found[path] = self._suits_batch(old, new, set(filter(None, shares.values())))
-        return found
+            for axis in axes[path]:
+                columns = tables.setdefault((old.shape[axis], new.shape[axis]), {})
+                if len(axes[path]) == 1 and object not in (old.dtype, new.dtype) and not path.endswith(".index"):
+                    columns[path] = axis
+        shares = {some / all_rows for all_rows, some in tables}
+        found = {path: self._suits_batch(*pair, shares) for path, pair in pairs.items() if not axes[path]}
+        return found | {" and ".join(each): self._has_rows(each, given) for each in tables.values() if each}
 
-    def _share(self, old: Any, new: Any) -> float | None:
-        """The share of the rows of `old` that `new` has, if it is shaped like a batch of them."""
-        if not (hasattr(old, "ndim") and hasattr(new, "ndim")) or old.ndim != new.ndim:
-            return None
-        cut = [(all_rows, some) for all_rows, some in zip(old.shape, new.shape, strict=True) if all_rows != some]
-        return cut[0][1] / cut[0][0] if cut and all(all_rows in self.rows for all_rows, _ in cut) else None
+    def _row_axes(self, old: Any, new: Any) -> list[int]:
+        """The axes along which `new` is shaped like a batch of `old`, or like all its rows."""
+        if not (isinstance(old, np.ndarray) and hasattr(new, "ndim")) or old.ndim != new.ndim or not old.ndim:
+            return []
+        cut = [axis for axis in range(old.ndim) if old.shape[axis] != new.shape[axis]] or [0]
+        return cut if all(old.shape[axis] in self.rows for axis in cut) else []
 
-    def _is_among(self, path: str, batch: Array) -> Array:
-        """Whether the real numbers of a batch all occur in the whole, up to rounding."""
-        if self.values[path].dtype.kind != "f" or batch.dtype.kind != "f":
-            return True
-        xp = self.backend.xp if self.backend.is_traced(batch) else np
-        with np.errstate(all="ignore"):
-            if path not in self._sorted:
-                self._sorted[path] = np.unique(self.values[path].astype(np.float32))
-            known, values = xp.asarray(self._sorted[path]), batch.astype(np.float32).ravel()
-            margin = 1e-6 * xp.abs(values)
-            nearest = known[xp.minimum(xp.searchsorted(known, values - margin), len(known) - 1)]
-            return ((xp.abs(nearest - values) <= margin) | ~xp.isfinite(values)).all()
+    def _has_rows(self, axes: dict[str, int], given: Mapping[str, Array]) -> Array:
+        """Whether each row of a batch, across all its arrays, is a row of the whole."""
+        xp = self.backend.xp if any(self.backend.is_traced(given[path]) for path in axes) else np
+        # The host may have rounded either side to single precision.
+        widths = [min(given[path].dtype.itemsize, self.values[path].dtype.itemsize) for path in axes]
+        columns = tuple((*item, "f8" if width == 8 else "f4") for item, width in zip(axes.items(), widths, strict=True))
+        if columns not in self._hashes:
+            self._hashes[columns] = np.sort(_row_hashes(np, self.values, columns))
+        known, batch = xp.asarray(self._hashes[columns]), _row_hashes(xp, given, columns)
+        if len(batch) == len(known):
+            return batch.sum(dtype=np.uint32) == known.sum(dtype=np.uint32)
+        return (known[xp.searchsorted(known, batch) % len(known)] == batch).all()
 
     def _suits_batch(self, old: Any, new: Any, shares: set[float]) -> Array:
         """Whether a value that is no batch is unchanged, or only says which rows the batch has or how many."""
@@ -73,11 +77,6 @@ class Snapshot:
         if old.dtype == object or new.dtype == object or old.shape != new.shape:
             return self._equal(old, new)
         xp = self.backend.xp if self.backend.is_traced(new) else np
-        if old.ndim and len(old) in self.rows:
-            # One batch of all the rows may have any order, and a sum of their bits is exact in each.
-            with np.errstate(over="ignore"):
-                ours, theirs = (a.astype(np.float32).view(np.int32).sum(0, dtype=np.int32) for a in (old, new))
-            return (theirs == ours).all()
         same = self._equal(old, new)
         for share in shares if not old.ndim and old.dtype.kind != "b" else ():
             same = same | xp.isclose(new, old * share) | xp.isclose(new, old / share)
@@ -97,6 +96,26 @@ class Snapshot:
         with np.errstate(over="ignore"):
             same = (new == old) | (new == old.astype(np.float32)) | (new.astype(np.float32) == old)
         return (same | (np.isnan(old) & (new != new))).all()
+
+
+@np.errstate(all="ignore")
+def _row_hashes(xp: Any, arrays: Mapping[str, Array], columns: Sequence[tuple[str, int, str]]) -> Array:
+    """32 bits for each row, from the path, the axis of rows and the precision of each array. It can be traced."""
+    parts = []
+    for path, axis, dtype in columns:
+        rows = xp.moveaxis(arrays[path].astype(dtype), axis, 0)
+        # Zero and NaN each have several patterns of bits, and JAX flushes the tiniest numbers to zero.
+        values = xp.where(xp.abs(rows) > np.finfo(np.float32).tiny, rows, 0).astype(dtype)
+        parts.append(values.ravel().view(np.uint32).reshape(len(rows), -1))
+    # Mixed again after the sum, or the total over rows would not show which cells go together.
+    return _mixed(_mixed(xp.concat(parts, axis=1)).sum(1, dtype=np.uint32, keepdims=True))[:, 0]
+
+
+def _mixed(bits: Array) -> Array:
+    """Shifts fold the high bits into the low ones, and odd multipliers, which differ by column, do the reverse."""
+    for factors in np.random.default_rng(0).integers(2**32, size=(2, bits.shape[1]), dtype=np.uint32) | 1:
+        bits = (bits ^ (bits >> 16)) * factors
+    return bits
 
 
 def leaves(backend: Backend, model: Any, arguments: Arguments) -> dict[str, Any]:

@@ -65,6 +65,20 @@ def as_table(value: Any) -> Table | None:
     return None
 
 
+def length_of(value: Any) -> int | None:
+    """The number of rows of an array, a list or a table."""
+    table = as_table(value)
+    value = table.column(0) if table and table.labels else value
+    return len(value) if isinstance(value, list) or len(getattr(value, "shape", ())) else None
+
+
+def take_rows(value: Any, index: slice | np.ndarray) -> Any:
+    """Some rows of an array or a table, by position, in the same kind of container."""
+    if nw.dependencies.is_pyarrow_table(value):
+        return nw.from_native(value)[index].to_native()
+    return getattr(value, "iloc", value)[index]
+
+
 def as_numbers(value: Any) -> np.ndarray | None:
     """`value` as an array, or None if it does not hold numbers. Cells that are missing or masked become NaN."""
     if (table := as_table(value)) is not None:

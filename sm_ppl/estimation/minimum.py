@@ -12,6 +12,7 @@ from sm_ppl.estimation.function import EstimatingFunction
 from sm_ppl.estimation.newton import Minimum, Tick, minimize
 from sm_ppl.estimation.reduction import LinearTerm
 from sm_ppl.shortcuts import Failed, Shortcut
+from sm_ppl.tracing.validation import require_finite_arguments
 
 _RANDOM_STARTS = 4
 _TIE = 1e-7
@@ -43,6 +44,8 @@ def local_minima(function: EstimatingFunction, tick: Tick) -> list[Minimum]:
             break
     if not found:
         function.require_finite(program.start)
+        scored = [part.argument for term in function.terms for part in term.block.parts]
+        require_finite_arguments(program, f"{function.label} cannot be scored", scored)
         raise ScoreMatchingError(f"{function.label}: the loss is not finite at the start. Set init=.")
     return found
 

@@ -52,7 +52,7 @@ def _exponential_family(term: ModelTerm) -> Natural | None:
             backend.plan.note(subject, "its statistics are proved to read no parameter")
             return declared
         if backend.degree(features, family.natural(run)) > 1:
-            return None
+            raise Unsupported("its operations do not show its score to be linear in the parameters")
     except Unsupported as reason:
         backend.plan.note(subject, f"not taken, because {reason}")
         return None

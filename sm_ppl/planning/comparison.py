@@ -4,54 +4,85 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from sm_ppl.data.batches import Data
 from sm_ppl.errors import ScoreMatchingWarning
+from sm_ppl.estimation.dependence import row_units
 from sm_ppl.objectives import Objective
 from sm_ppl.planning.checks import make_terms
 from sm_ppl.planning.estimate import estimate
 from sm_ppl.planning.options import Options
 from sm_ppl.planning.planner import Planner
 from sm_ppl.tracing.program import Program
-from sm_ppl.tracing.structure import find_structure
+from sm_ppl.tracing.structure import Structure
 
 
-def held_out_losses(
-    program: Program, options: Options, objective: Objective | None, units: list[np.ndarray], folds: int, seed: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each unit's loss and count of rows, from a fit without its fold or, with no folds, from the start."""
-    backend, labels = program.backend, np.concatenate(units)
+class Rebound(NamedTuple):
+    """A fit's model on a later call's arguments. `program` starts at its estimates. With `fresh`, the rows are new."""
+
+    program: Program
+    structure: Structure
+    options: Options
+    fresh: bool
+
+
+class Scores(NamedTuple):
+    """For each kind of held-out unit: the loss and the number of rows of one, and how many copies there are."""
+
+    losses: np.ndarray
+    rows: np.ndarray
+    copies: np.ndarray
+
+
+def held_out_losses(model: Rebound, objective: Objective | None, clusters: Any, folds: int, seed: int) -> Scores:
+    """From a fit without each unit's fold or, if the rows are fresh, from the fit as it stands."""
+    (program, structure, options, fresh), backend = model, model.program.backend
     run = program.at(backend.array(program.start))
-    fold = np.random.default_rng(seed).permutation(labels.max() + 1) % max(folds, 1)
-    structure = find_structure(program, *options.selection)
+    units = row_units(run, structure.blocks, clusters)
     terms = make_terms(run, structure, Options(objective, seed=seed), Data(backend))[0]
-    counts, losses = np.concatenate([backend.numpy(term.sample.count) for term in terms]), np.zeros(len(labels))
+    labels, counts = np.concatenate(units), np.concatenate([backend.numpy(term.sample.count) for term in terms])
+    copies = np.ones(labels.max() + 1)
+    if clusters is None:  # A row with a frequency weight stands for that many independent rows.
+        np.maximum.at(copies, labels, counts)
+    counts, found = counts / copies[labels], []
+    rows = np.bincount(labels, counts)
 
     def refit(kept: list[np.ndarray]) -> np.ndarray:
         with warnings.catch_warnings(action="ignore", category=ScoreMatchingWarning):
             return estimate(Planner(program, replace(options, seed=seed), kept=kept), lambda _: None).point
 
-    for left_out in range(fold.max() + 1):
-        if folds:
-            kept = [fold[each] != left_out for each in units]
-            run = program.at(backend.array(backend.plan.run(partial(refit, kept))))
-        losses = np.where(fold[labels] == left_out, np.concatenate([term.row_losses(run) for term in terms]), losses)
-    sizes = np.bincount(labels, counts)
-    return np.bincount(labels, counts * losses)[sizes > 0], sizes[sizes > 0]
+    def losses_at(point: np.ndarray) -> np.ndarray:
+        fitted = program.at(backend.array(point))
+        return np.bincount(labels, counts * np.concatenate([term.row_losses(fitted) for term in terms]))
+
+    losses = losses_at(program.start)
+    for left_out in _deal(copies, folds, np.random.default_rng(seed)):
+        if not fresh and left_out.any():
+            losses = losses_at(backend.plan.run(partial(refit, [(1 - left_out / copies)[each] for each in units])))
+        found.append(np.stack([losses, rows, left_out])[:, left_out * rows > 0])
+    return Scores(*np.concatenate(found, axis=1))
 
 
-def rank(scores: Mapping[Any, np.ndarray], counts: np.ndarray) -> pd.DataFrame:
-    """The table of `compare`, from each model's loss on each unit and the units' counts of rows."""
-    table = np.array(list(scores.values()))
-    loss = table.sum(1) / counts.sum()
+def _deal(copies: np.ndarray, folds: int, rng: np.random.Generator) -> np.ndarray:
+    """Each fold's copies of each unit. The units' first copies are dealt evenly, and the others at random."""
+    first = rng.permutation(len(copies)) % folds == np.arange(folds)[:, None]
+    others = np.floor(copies).astype(int) - 1
+    return first * (copies - others) + rng.multinomial(others, np.full(folds, 1 / folds)).T
+
+
+def rank(scores: Mapping[Any, Scores]) -> pd.DataFrame:
+    """The table of `compare`, from each model's scores on the same units."""
+    table = np.array([each.losses for each in scores.values()])
+    _, rows, copies = next(iter(scores.values()))
+    loss = table @ copies / (rows @ copies)
 
     def stderr(totals: np.ndarray) -> np.ndarray:
-        centred = totals - np.outer(totals.sum(1) / counts.sum(), counts)
-        return np.sqrt(np.square(centred).sum(1) * len(counts) / (len(counts) - 1)) / counts.sum()
+        centred = totals - np.outer(totals @ copies / (rows @ copies), rows)
+        return np.sqrt(np.square(centred) @ copies * copies.sum() / (copies.sum() - 1)) / (rows @ copies)
 
     columns = {"loss": loss, "stderr": stderr(table), "difference": loss - loss.min()}
     columns["difference_stderr"] = stderr(table - table[loss.argmin()])

@@ -143,7 +143,7 @@ def program_problem(planner: Planner, batch_size: int) -> tuple[Problem, str, Ca
 
     def verify(point: np.ndarray) -> None:
         with _refusing_minibatches(block):
-            verify_batches(minibatches, structure, point[None])
+            verify_batches(minibatches, structure, point[None], planner.whole)
 
     verify(program.near(program.start, 0, _SPREAD))
     noise_shape = partial(term.objective.noise_shape, width=block.width)

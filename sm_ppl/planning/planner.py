@@ -203,7 +203,7 @@ class Planner:
         if self.data:
             if whole and whole.parameters != self.program.parameters:
                 raise Failed(Shortcut.BATCHES, "the model's parameters depend on which rows it is given")
-            verify_batches(function.reader, self.structure, points[:3])
+            verify_batches(function.reader, self.structure, points[:3], whole)
         self.plan.note(function.label, estimator)
 
     def _require_all_rows(self, reason: str) -> None:

@@ -1,14 +1,18 @@
 """Comparing the shortcuts that no structure proves with the plain model, at the answer."""
 
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
 
-from sm_ppl.backends import Array
+from sm_ppl.backends import Array, Values
 from sm_ppl.data.batches import Batch
 from sm_ppl.densities.base import Context
 from sm_ppl.estimation.reading import Reader
 from sm_ppl.estimation.reduction import LinearTerm
 from sm_ppl.shortcuts import Failed, Shortcut, agree
 from sm_ppl.tracing.draws import reported
+from sm_ppl.tracing.program import Program, Run
 from sm_ppl.tracing.structure import Structure
 
 
@@ -26,11 +30,12 @@ def verify_family(term: LinearTerm, points: np.ndarray) -> None:
         backend.plan.verify(Shortcut.REDUCTION, fast[counted], plain[counted])
 
 
-def verify_batches(reader: Reader, structure: Structure, points: np.ndarray) -> None:
+def verify_batches(reader: Reader, structure: Structure, points: np.ndarray, whole: Program | None) -> None:
     """Each row must have the same data, count and density among any other rows, and the priors be the same too.
 
     Every row is evaluated in its own batch and again beside rows of the pilot, and those once more alone. A mean,
     a maximum, a lag or the number of rows cannot be the same all three times unless it is the same for all rows.
+    `whole` is the program on all the rows, unless they are too many.
     """
     backend, xp, program = reader.backend, reader.backend.xp, reader.run.program
     size = reader.data.batch_rows
@@ -41,17 +46,11 @@ def verify_batches(reader: Reader, structure: Structure, points: np.ndarray) -> 
         fewer = reported(alone.run(reader.run.values))
     shared = [name for name, value in reported(reader.run).items() if value.shape == fewer[name].shape]
 
-    def outline(point: Array, arrays: dict[str, Array]) -> tuple[Array, Array]:
-        run, columns = program.with_arrays(arrays).at(point), []
-        for block in structure.blocks:
-            x, count = block.rows(run)
-            columns += [xp.where(count[:, None] > 0, each, 0.0) for each in (x, block.log_density(run)(x)[:, None])]
-            columns.append(count[:, None])
-        rest = [
-            backend.array(structure.log_rest(run) + run.log_jacobian + 0.0),
-            *(reported(run)[name] for name in shared),
-        ]
-        return xp.concat(columns, axis=1), xp.concat([backend.floating(each).reshape(-1) for each in rest])
+    def outline(point: Array, arrays: Values) -> tuple[Array, Array]:
+        run = program.with_arrays(arrays).at(point)
+        rest = [backend.array(structure.log_rest(run) + run.log_jacobian + 0.0)]
+        rest += [reported(run)[name] for name in shared]
+        return _row_table(run, structure), xp.concat([backend.floating(each).reshape(-1) for each in rest])
 
     compiled = backend.compile(outline)
 
@@ -79,4 +78,45 @@ def verify_batches(reader: Reader, structure: Structure, points: np.ndarray) -> 
         return ()
 
     reader.data.fold(check)
+    _verify_positions(reader, structure, points, whole)
     backend.plan.note(Shortcut.BATCHES, "verified at the answer, where no row's density changes with the other rows")
+
+
+def _verify_positions(reader: Reader, structure: Structure, points: np.ndarray, whole: Program | None) -> None:
+    """No batch shows what a model does from some later row number on, as with ``arange(len(x)) < 200_000``."""
+    backend, program = reader.backend, reader.run.program
+    arrays = {name: backend.array(program.arguments.arrays[name]) for name in reader.names}
+    rows = len(arrays[reader.names[0]])
+    # Where there is no plain model to compare with, a plate's indices are taken to be used only as indices.
+    plates = {} if whole else {site.name: site.value for site in reader.run.of_kind("plate")}
+
+    def table(given: Values, point: Array) -> Array:
+        moved = replace(program, held={**program.held, **{name: given[name] for name in plates}})
+        return _row_table(moved.with_arrays({name: given[name] for name in reader.names}).at(point), structure)
+
+    if not backend.makes_rows(partial(table, point=backend.array(points[0])), arrays | plates, rows):
+        return
+    if whole is None:
+        raise Failed(
+            Shortcut.BATCHES,
+            "the model makes an array with an entry for each row, as arange(len(x)) does, which could be an argument",
+        )
+    arrays = {name: backend.numpy(whole.arguments.arrays[name]) for name in reader.names}
+    compiled, total = backend.compile(table), len(arrays[reader.names[0]])
+    size = min(rows, -(-total // 2))
+    for point in map(backend.array, points):
+        plain = backend.numpy(_row_table(whole.at(point), structure))
+        for first in [*range(0, total - size, size), total - size]:
+            batch = {name: backend.feed(each[first : first + size]) for name, each in arrays.items()}
+            if not all(map(agree, backend.numpy(compiled(batch, point)).T, plain[first : first + size].T)):
+                raise Failed(Shortcut.BATCHES, "the model reads each row's number, which could be an argument")
+
+
+def _row_table(run: Run, structure: Structure) -> Array:
+    """Each row's data, log density and count, in all blocks."""
+    xp, columns = run.program.backend.xp, []
+    for block in structure.blocks:
+        x, count = block.rows(run)
+        columns += [xp.where(count[:, None] > 0, each, 0.0) for each in (x, block.log_density(run)(x)[:, None])]
+        columns.append(count[:, None])
+    return xp.concat(columns, axis=1)

@@ -99,6 +99,8 @@ def _from_format_1(header: dict[str, Any]) -> dict[str, Any]:
         "calibration": float(calibration) if calibration[0].isdigit() else "auto",
         "refine": calibration == "likelihood",
         "seed": 0,
+        "settings": {},
+        "keywords": [],
     }
     if calibration == "temperature":
         options["calibration"] = calibration

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from sm_ppl.data.columns import Columns
-from sm_ppl.data.tables import as_table
+from sm_ppl.data.tables import as_numbers, as_table
 from sm_ppl.tracing.network import Network
 from sm_ppl.tracing.program import Run
 from sm_ppl.tracing.score_model import site_columns
@@ -44,15 +45,29 @@ class Training:
     @classmethod
     def of(cls, run: Run, structure: Structure, has_data: bool) -> "Training":
         sites = {site: names for block in structure.blocks for site, names in site_columns(run, block).items()}
-        return cls(run.program.arguments.columns, sites, [data_digest(run, structure)] if has_data else [])
+        columns = run.program.arguments.columns
+        return cls(columns, sites, [data_digest(run, structure, columns)] if has_data else [])
 
 
-def data_digest(run: Run, structure: Structure) -> str:
-    """A digest of a model's arguments, and of any scored data that is not one of them."""
-    arrays = [array for _, array in sorted(run.program.arguments.arrays.items())]
+def data_digest(run: Run, structure: Structure, columns: Columns) -> str:
+    """A digest of a model's arguments, with these `columns` of its tables, and of any other scored data."""
+    arguments = run.program.arguments
+    arrays = [array for _, array in sorted(arguments.arrays.items())]
+    for name, given in sorted(arguments.tables.items()):
+        # The arrays of a dict of columns are among the others already.
+        if name not in arguments.arrays and type(given) is not dict:
+            table = as_table(given)
+            found = dict(zip(table.names, table.columns, strict=True)) if table else {}
+            chosen = [found[each] for each in columns.names.get(name, found) if each in found] if table else [given]
+            arrays += map(_as_codes, chosen)
     for block in structure.blocks:
         arrays += [run.sites[part.name].value for part in block.parts if part.argument is None]
     return rows_digest(map(run.program.backend.numpy, arrays))
+
+
+def _as_codes(column: Any) -> np.ndarray:
+    numbers = as_numbers(column)
+    return pd.factorize(np.asarray(column).ravel())[0] if numbers is None else numbers
 
 
 def rows_digest(arrays: Iterable[np.ndarray]) -> str:

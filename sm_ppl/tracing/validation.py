@@ -18,11 +18,9 @@ def where(bad: np.ndarray) -> str:
     return f"row {first}" + (f" and {len(index) - 1} more" if len(index) > 1 else "")
 
 
-def require_finite(label: str, bad: np.ndarray) -> None:
+def require_finite(label: str, bad: np.ndarray, remedy: str = "Drop such rows, or mask them.") -> None:
     if bad.any():
-        raise ScoreMatchingError(
-            f"{label} has a missing or infinite value in {where(bad)}. Drop such rows, or mask them."
-        )
+        raise ScoreMatchingError(f"{label} has a missing or infinite value in {where(bad)}. {remedy}")
 
 
 def require_finite_sites(run: Run, arguments: list[str]) -> None:
@@ -83,9 +81,10 @@ def require_finite_loss(run: Run, block: Block, bad: np.ndarray) -> None:
 
 
 def require_finite_arguments(program: Program, symptom: str, checked: Sequence[str | None] = ()) -> None:
+    remedy = "Drop such rows. If they are masked, fill the covariate in: NaN would still reach the gradient."
     for name, array in program.arguments.arrays.items():
         if name not in checked:
-            require_finite(f"{symptom}: the argument '{name}'", _bad_rows(program.backend.numpy(array)))
+            require_finite(f"{symptom}: the argument '{name}'", _bad_rows(program.backend.numpy(array)), remedy)
 
 
 def _bad_rows(array: np.ndarray) -> np.ndarray:
