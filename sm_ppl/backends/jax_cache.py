@@ -63,8 +63,9 @@ def _outline(value: Any, with_constants: bool = True) -> Hashable:
             return numbers.setdefault(var, len(numbers)), var.aval
 
         inputs = tuple(map(name, (*jaxpr.constvars, *jaxpr.invars)))
+        # A step's context, which JAX interns, has the settings that change its result, as for random bits.
         steps = tuple(
-            (step.primitive, *map(name, (*step.invars, *step.outvars)), _outline(step.params), _setting(step))
+            (step.primitive, *map(name, (*step.invars, *step.outvars)), _outline(step.params), step.ctx)
             for step in jaxpr.eqns
         )
         constants = list(getattr(value, "consts", ())) if with_constants else ()
@@ -82,8 +83,3 @@ def _outline(value: Any, with_constants: bool = True) -> Hashable:
         array = np.asarray(value)
         return array.dtype, array.shape, array.tobytes()
     return (type(value), value) if isinstance(value, Hashable) else object()
-
-
-def _setting(step: Any) -> Hashable:
-    """What a step was traced under that changes its result: how random bits are made, and where it runs."""
-    return step.ctx.threefry_partitionable, step.ctx.compute_type
