@@ -25,5 +25,5 @@ models = {
 }
 x, results = unit_vectors(), {}
 for name, each in models.items():
-    results[name] = sm.add_log_likelihood(each, sm.sample_posterior(each, x, refine=True, seed=0), x)
+    results[name] = sm.add_log_likelihood(each, sm.sample_posterior(each, x, seed=0), x)
 print(az.compare(results).to_string())

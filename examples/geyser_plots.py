@@ -10,16 +10,17 @@ def save_plots(idata, predicted, name):
     az.plot_trace(idata)
     save(f"{name}_trace")
 
-    edges = np.arange(36.5, 105, 3)
-    draws = predicted["posterior_predictive"]["waiting"].stack(sample=("chain", "draw")).T
-    counts = np.array([np.histogram(draw, edges)[0] for draw in draws])
-    low, middle, high = np.quantile(counts, [0.05, 0.5, 0.95], axis=0)
-    centres = edges[:-1] + 1.5
-    _, axes = plt.subplots(figsize=(6.5, 3.2))
-    axes.hist(idata["observed_data"]["waiting"], edges, color="0.8", label="observed")
-    axes.fill_between(centres, low, high, alpha=0.3, label="90% predictive band")
-    axes.plot(centres, middle, label="predictive median")
-    axes.set(xlabel="minutes between eruptions", ylabel="eruptions", title="Old Faithful under a quartic density")
-    axes.set_ylim(top=1.25 * high.max())
-    axes.legend(frameon=False, loc="upper center", ncols=3)
+    edges, observed = np.arange(1.0, 5.9, 0.2) + 1e-4, idata["observed_data"]["duration"]
+    centres = edges[:-1] + 0.1
+    _, panels = plt.subplots(1, 2, figsize=(9, 3.4), sharey=True)
+    for axes, (title, each) in zip(panels, predicted.items(), strict=True):
+        draws = each["posterior_predictive"]["duration"].stack(sample=("chain", "draw")).T
+        low, middle, high = np.quantile([np.histogram(draw, edges)[0] for draw in draws], [0.05, 0.5, 0.95], axis=0)
+        axes.hist(observed, edges, color="0.8", label=f"observed: {float((observed < 3).mean()):.0%} are short")
+        axes.fill_between(centres, low, high, alpha=0.3, label="90% predictive band")
+        axes.plot(centres, middle, label=f"predicted: {float((draws < 3).mean()):.0%} are short")
+        axes.set(xlabel="minutes of eruption", title=title)
+        axes.legend(frameon=False)
+        print(f"Eruptions under 3 minutes, by {title}: {float((draws < 3).mean()):.2f}")
+    panels[0].set_ylabel("eruptions")
     save(f"{name}_predictive")

@@ -25,20 +25,33 @@ class ModelError(ScoreMatchingError):
     """
 
 
+class Unscorable(ScoreMatchingError):
+    """Score matching does not apply to a density, though the likelihood may."""
+
+
+class Unreachable(ScoreMatchingError):
+    """The likelihood cannot be had, though score matching may apply."""
+
+    def __init__(self, label: str, reason: str, remedy: str = "") -> None:
+        super().__init__(label, reason, remedy)
+        self.label, self.reason, self.remedy = label, reason, remedy
+
+    def __str__(self) -> str:
+        return f"{self.label} has no usable likelihood, because {self.reason}. {self.remedy}".strip()
+
+
 class Uncalibrated(ScoreMatchingError):
-    """The loss cannot say how far off its minimum is, though a posterior may still be had another way.
+    """The loss cannot say how far off its minimum is.
 
     Attributes
     ----------
-    start : ndarray or None
-        Unconstrained values that suit the data.
     temperature : float or None
         A multiple of the loss that suits the parameters whose estimates are finite.
     """
 
-    def __init__(self, message: str, start: Any = None, temperature: float | None = None) -> None:
+    def __init__(self, message: str, temperature: float | None = None) -> None:
         super().__init__(message)
-        self.start, self.temperature = start, temperature
+        self.temperature = temperature
 
 
 class Interrupted(KeyboardInterrupt):

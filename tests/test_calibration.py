@@ -39,7 +39,7 @@ def exact_hierarchy(group, x):
 @pytest.mark.parametrize(
     "sizes, centred, objective, calibration, slack",
     [
-        ([60] * 10, True, None, "sandwich", 0.15),
+        ([60] * 10, True, "Exact", "sandwich", 0.15),
         ([3] * 12, False, None, "likelihood", 0),
         ([1, 2, 3, 5] + [100] * 6, True, "Exact", "shrunk sandwich", 0.2),
     ],
@@ -71,14 +71,15 @@ def test_more_parameters_than_rows(one, rng):
         one.sm.sample_posterior(model, design, x, calibration="sandwich")
 
 
-def test_an_estimate_past_the_edge_of_the_prior(one, rng):
+@pytest.mark.parametrize("refine", ["auto", False])
+def test_an_estimate_past_the_edge_of_the_prior(one, rng, refine):
     def model(x):
         one.observe(one.gaussian(one.sample("loc", one.dist.Exponential(1.0)), 1), x)
 
     x, grid = rng.normal(-0.1, 1, 400), np.linspace(0, 1, 20_000)
-    weights = special.softmax(-grid - 200 * (grid - x.mean()) ** 2 / x.var())
+    weights = special.softmax(-grid - 200 * (grid - x.mean()) ** 2 / (1 if refine else x.var()))
     mean = weights @ grid
-    loc = one.sm.sample_posterior(model, x, target_accept=0.9, seed=0)["posterior"]["loc"]
+    loc = one.sm.sample_posterior(model, x, target_accept=0.9, refine=refine, seed=0)["posterior"]["loc"]
     assert_moments(loc, mean, np.sqrt(weights @ (grid - mean) ** 2), 0.02)
 
 
@@ -97,7 +98,7 @@ def test_a_graph_with_more_parameters_than_rows(one, rng):
         packed = one.normal("k", 100, 78)
         one.observe(one.sm.PairwisePower(one.array(np.zeros(12)), packed), x)
 
-    fit = one.sm.fit(model, rng.normal(size=(70, 12)))
+    fit = one.sm.fit(model, rng.normal(size=(70, 12)), refine=False)
     z = (numpy(fit.params["k"]) - np.eye(12)[np.triu_indices(12)]) / numpy(fit.stderr["k"])
     assert fit.calibration == "shrunk sandwich"
     assert 0.6 < np.sqrt(np.mean(z * z)) < 1.4

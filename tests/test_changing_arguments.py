@@ -157,7 +157,7 @@ def test_traced_arguments_are_checked_at_run_time():
         return lib.infer.util.potential_energy(matched, (data,), {}, {"loc": loc})
 
     slope, data = jax.jit(jax.grad(energy)), {"x": X, "shift": (1.0, 2.0)}
-    assert_close(slope(0.5, data), 0.5 / 100 + 200 * (1.5 - X.mean()) / X.var(), rtol=0.03)
+    assert_close(slope(0.5, data), 0.5 / 100 + 200 * (1.5 - X.mean()), rtol=1e-3)
     for other in ({**data, "x": np.r_[X[:-1], 9]}, {**data, "shift": (3.0, 2.0)}):
         with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="score_matched again"):
             slope(0.5, other).block_until_ready()

@@ -21,6 +21,7 @@ KINKS = {
     "one term": lambda xp, y, a, b: -a * y * y - 0.02 * abs(y - 100.5),
     "clamp": lambda xp, y, a, b: -a * (y - 100) ** 2 + b * y.clip(min=101),
     "a jump": lambda xp, y, a, b: -a * (y - b) ** 2 + xp.where(y > 100, 1.0, 0.0),
+    "nearly sharp": lambda xp, y, a, b: -a * xp.sqrt((y - 100) ** 2 + 1e-8),
     "at the estimate": lambda xp, y, a, b: -((y - b) ** 2) - a * abs(y - b),
     "left behind": lambda xp, y, a, b: -a * (y - 100) ** 2 - abs(y - b),
 }
@@ -30,7 +31,7 @@ KINKS = {
 def test_a_kink_is_refused(one, rng, name):
     model = with_density(one, lambda y, a, b: KINKS[name](one.xp, y, a, b), a=1, b=1)
     with pytest.raises(ScoreMatchingError, match=r"'x'.*kink.*Denoising"):
-        one.sm.fit(model, rng.normal(100, 1, 300))
+        one.sm.fit(model, rng.normal(100, 1, 300), refine=False)
 
 
 def test_a_kink_is_refused_by_svi_and_fitted_by_denoising(lib, rng):
@@ -47,7 +48,7 @@ def test_what_only_looks_like_a_kink_is_fitted(one, rng):
 
     x = rng.normal(size=500)
     exact = (np.abs(x) < 1).mean() / np.minimum(x * x, 1).mean()
-    assert_close(one.sm.fit(with_density(one, huber, t=1), x).params["t"], exact)
+    assert_close(one.sm.fit(with_density(one, huber, t=1), x, refine=False).params["t"], exact)
 
 
 def test_a_chord_through_the_centre_of_a_sphere_is_no_kink(one, rng):
@@ -83,9 +84,11 @@ def test_impossible_data_beside_the_scored_site_is_refused(lib, rng):
 
 def test_wrong_derivatives_are_refused(lib, rng):
     frozen = (lambda y: y.detach()) if lib.is_pyro else pytest.importorskip("jax").lax.stop_gradient
-    for log_density in (lambda y, t: -t * y * frozen(y), lambda y, t: -frozen(t) * t * y * y):
+    x, in_rows, in_params = rng.normal(size=100), lambda y, t: -t * y * frozen(y), lambda y, t: -frozen(t) * t * y * y
+    for log_density, refine in ((in_rows, False), (in_params, False), (in_params, "auto")):
         with pytest.raises(ScoreMatchingError, match="finite differences"):
-            lib.sm.fit(with_density(lib, log_density, t=1), rng.normal(size=100))
+            lib.sm.fit(with_density(lib, log_density, t=1), x, refine=refine)
+    assert_close(lib.sm.fit(with_density(lib, in_rows, t=1), x).params["t"], 50 / (x @ x))
 
 
 def test_torchs_faulty_operations(rng):
@@ -96,13 +99,13 @@ def test_torchs_faulty_operations(rng):
         def log_density(y, t):
             return -(y * y).sum(-1) / 2 + normalize(torch.stack([t * y[:, 0], y[:, 1] + 4, y[:, 2] - 4], -1))[:, 0]
 
-        return lib.sm.fit(with_density(lib, log_density, t=1), x)
+        return lib.sm.fit(with_density(lib, log_density, t=1), x, refine=False)
 
     ours = fit(lambda z: (z - z.mean(-1, keepdim=True)) / (z.var(-1, keepdim=True, correction=0) + 1e-5).sqrt())
     theirs = fit(torch.nn.LayerNorm(3))
     assert_close([theirs.params["t"], theirs.stderr["t"]], [ours.params["t"], ours.stderr["t"]])
     with pytest.raises(ScoreMatchingError, match="finite differences"):
-        lib.sm.fit(with_density(lib, lambda y, t: t * torch.special.bessel_j0(y) - y * y, t=1), x[:, 0])
+        lib.sm.fit(with_density(lib, lambda y, t: t * torch.special.bessel_j0(y) - y * y, t=1), x[:, 0], refine=False)
 
 
 def test_an_undeclared_edge_and_an_angle_without_a_period(one, rng):
@@ -119,7 +122,7 @@ def test_the_weight_of_separated_modes(one, rng, gap):
 
     x = rng.normal(np.where(rng.random(400) < 0.8, gap, -gap))
     with pytest.raises(ScoreMatchingError, match=r"identify 't',.*separated modes"):
-        one.sm.fit(with_density(one, mixture, t=0, loc=gap), x)
+        one.sm.fit(with_density(one, mixture, t=0, loc=gap), x, refine=False)
 
 
 @pytest.mark.numpyro
@@ -136,7 +139,7 @@ def test_the_posterior_of_that_weight_comes_from_the_likelihood(one, rng):
 def test_weights_that_discard_most_rows(one, rng):
     model = one.linear(lambda y: [-y], [1], one.constraints.nonnegative)
     x = rng.exponential(size=500)
-    with pytest.raises(ScoreMatchingError, match=r"weight zero in \d+% of the rows"):
+    with pytest.raises(ScoreMatchingError, match=r"\d+% of its rows on the edge"):
         one.sm.fit(model, x * (rng.random(500) < 0.3))
     with pytest.warns(ScoreMatchingWarning, match="weight zero"):
         assert_recovers(one.sm.fit(model, x, objective=one.sm.Exact(lambda y: (y - 1).clip(min=0) ** 2)), 1, 0.3)
@@ -151,8 +154,11 @@ def test_a_loss_that_is_unbounded_below(one, rng):
 
 
 def test_a_fit_that_cannot_be_normalized_says_so(one, rng):
+    model, x = one.linear(lambda y: [-y * y, y**3], [1, 0]), rng.normal(size=500)
+    with pytest.raises(ScoreMatchingError, match="cannot be normalized"):
+        one.sm.fit(model, x)
     with pytest.warns(ScoreMatchingWarning, match="cannot be normalized"):
-        fit = one.sm.fit(one.linear(lambda y: [-y * y, y**3], [1, 0]), rng.normal(size=500))
+        fit = one.sm.fit(model, x, refine=False)
     assert "cannot be normalized" in str(fit)
     with pytest.raises(ScoreMatchingError, match="cannot be normalized"):
         one.sm.sample(fit.score_model)
@@ -198,7 +204,7 @@ def test_which_densities_can_be_normalized(one):
 @pytest.mark.numpyro
 def test_predictive_draws_of_an_improper_density_are_refused(one, rng):
     model, x = one.linear(lambda y: [-y * y, -(y**4)], [1, 0], prior=1), rng.normal(size=100)
-    idata = one.sm.sample_posterior(model, x, method="mala", seed=0)
+    idata = one.sm.sample_posterior(model, x, method="mala", refine=False, seed=0)
     assert draws(idata, "t")[:, 1].min() < 0
     with pytest.raises(ScoreMatchingError, match="cannot be normalized"):
         one.sm.sample_predictive(model, idata, x)

@@ -47,10 +47,9 @@ def assert_printed(printed, label, truth, largest_stderr):
 
 
 def geyser(page, printed):
-    """Old Faithful's waiting times peak near 54 and 80 minutes."""
-    a, b, c, tail = (table_row(printed, label)[0] for label in ("t[0]", "t[1]", "t[2]", "tail"))
-    short, _, long = 70 + 15 * np.sort(np.roots([-4 * tail, 3 * c, 2 * b, a]))
-    assert_close([short, long], [54, 80], atol=3)
+    """36% of Old Faithful's eruptions last under three minutes."""
+    t, z = [table_row(printed, label)[0] for label in ("t[0]", "t[1]", "t[2]", "tail")], np.linspace(-4, 4, 800)
+    assert_close(special.softmax(np.c_[z, z**2, z**3, -(z**4)] @ t)[z < -0.5].sum(), 0.36, atol=0.03)
 
 
 def getting_started(page, printed):
@@ -113,5 +112,8 @@ def test_example(path, source, monkeypatch, capsys):
     monkeypatch.syspath_prepend(path.parent)
     monkeypatch.setattr(sys, "argv", [path.name, *SHORTER.get(path.stem, [])])
     runpy.run_path(str(path), run_name="__main__")
-    assert_finite(capsys.readouterr().out)
+    assert_finite(printed := capsys.readouterr().out)
+    if path.stem.startswith("geyser"):
+        alone, default = map(float, re.findall(r"under 3 minutes.*: (\S+)", printed))
+        assert alone > 0.8 and abs(default - 0.36) < 0.03 and "away from the rows" in printed
     assert "save" not in source or list(Path("output").glob(f"{path.stem}*.png"))

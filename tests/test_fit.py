@@ -20,9 +20,10 @@ def test_a_student_t_from_a_poor_start(one, rng, loc, scale):
         centre, width = one.param("loc", 0), one.xp.exp(one.param("log_scale", 0))
         one.observe(one.sm.Unnormalized(lambda y: -2.5 * one.xp.log1p(((y - centre) / width) ** 2 / 4)), x)
 
-    fit = one.sm.fit(model, loc + scale * rng.standard_t(4, 1000))
-    assert_recovers(fit, loc, 0.07 * scale, "loc")
-    assert_recovers(fit, np.log(scale), 0.07, "log_scale")
+    for refine in ("auto", False):
+        fit = one.sm.fit(model, loc + scale * rng.standard_t(4, 1000), refine=refine)
+        assert_recovers(fit, loc, 0.07 * scale, "loc")
+        assert_recovers(fit, np.log(scale), 0.07, "log_scale")
 
 
 def test_a_prior_gives_the_mode_in_constrained_coordinates(lib, rng):
@@ -31,40 +32,45 @@ def test_a_prior_gives_the_mode_in_constrained_coordinates(lib, rng):
         lib.observe(lib.sm.Unnormalized(lambda y: -precision * y * y / 2), x)
 
     x = rng.normal(size=400)
-    flat = lib.sm.fit(lib.linear(lambda y: [-y * y / 2], [1]), x)
+    flat = lib.sm.fit(lib.linear(lambda y: [-y * y / 2], [1]), x, refine=False)
     centre, variance = float(flat.params["t"][0]), float(flat.stderr["t"][0]) ** 2
     mode = max(np.roots([1 / variance, 25 - centre / variance, -49]))
-    fit = lib.sm.fit(model, x)
+    assert_close(lib.sm.fit(model, x).params["precision"], (49 + 200) / (25 + x @ x / 2))
+    fit = lib.sm.fit(model, x, refine=False)
     assert_close(fit.params["precision"], mode, 1e-3)
     assert_close(fit.stderr["precision"], (1 / variance + 49 / mode**2) ** -0.5, 0.01)
 
 
-def test_a_degenerate_mode_is_refused(one, rng):
+@pytest.mark.parametrize("refine", ["auto", False])
+def test_a_degenerate_mode_is_refused(one, rng, refine):
     def model(x):
         loc = one.sample("spread", one.dist.HalfNormal(1.0))
         one.observe(one.gaussian(loc, 1.0), x)
 
     with pytest.raises(ScoreMatchingError, match=r"spread.*sample_posterior"):
-        one.sm.fit(model, rng.normal(-1, 1, 100))
+        one.sm.fit(model, rng.normal(-1, 1, 100), refine=refine)
 
 
 @pytest.mark.numpyro
-def test_an_estimate_on_the_edge_is_refused(one, rng):
+@pytest.mark.parametrize("refine", ["auto", False])
+def test_an_estimate_on_the_edge_is_refused(one, rng, refine):
     with pytest.raises(ScoreMatchingError, match=r"'loc' is on the edge"):
         one.sm.fit(
             lambda x: one.observe(one.gaussian(one.param("loc", 1, "positive"), 1.0), x),
             rng.normal(-1, 1, 99),
+            refine=refine,
         )
 
 
-def test_entries_that_the_score_cannot_tell_apart(one, rng):
+@pytest.mark.parametrize("refine", ["auto", False])
+def test_entries_that_the_data_cannot_tell_apart(one, rng, refine):
     def model(x):
         k = one.param("k", np.eye(2))
         one.observe(one.sm.Unnormalized(lambda y: -((y @ k) * y).sum(-1) / 2, event_shape=(2,)), x)
 
     x = rng.normal(size=(200, 2))
     with pytest.warns(ScoreMatchingWarning, match="'k'"):
-        fit = one.sm.fit(model, x)
+        fit = one.sm.fit(model, x, refine=refine)
     np.testing.assert_array_equal(np.isinf(numpy(fit.stderr["k"])), [[False, True], [True, False]])
     assert_close(np.diag(numpy(fit.params["k"])), np.diag(np.linalg.inv(x.T @ x / 200)))
 
@@ -79,7 +85,10 @@ def test_held_params_and_the_summary(one, rng):
 
 
 @pytest.mark.numpyro
-def test_clusters_widen_errors_for_repeated_rows(one, rng):
+@pytest.mark.parametrize("refine", ["auto", False])
+def test_clusters_widen_errors_for_repeated_rows(one, rng, refine):
     x = rng.normal(size=200)
-    fit = one.sm.fit(one.with_params, np.repeat(x, 5), clusters=np.repeat([f"s{i}" for i in range(200)], 5))
+    fit = one.sm.fit(
+        one.with_params, np.repeat(x, 5), clusters=np.repeat([f"s{i}" for i in range(200)], 5), refine=refine
+    )
     assert_close(fit.stderr["loc"], x.std() / np.sqrt(200), rtol=0.03)

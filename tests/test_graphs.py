@@ -47,7 +47,7 @@ def test_each_family_recovers_a_chain_and_ends_at_the_plain_fit(one, rng, family
     x = chain_data(family, rng, 2500, 6)
     edges, chain = set(one.sm.fit_graph(x, family=family).edges), {(j, j + 1) for j in range(5)}
     assert chain <= edges and len(edges) <= 6
-    k = numpy(one.sm.fit(model, x).params["k"])
+    k = numpy(one.sm.fit(model, x, refine=False).params["k"])
     found = one.sm.fit_graph(x, family=family, penalties=[0], standardize=False).interactions[0]
     assert_close(
         found[np.triu_indices(6, family not in POWERS)],

@@ -6,13 +6,13 @@ from helpers import assert_close, numpy
 from scipy import stats
 
 
-def answer(lib, model, x):
-    fit = lib.sm.fit(model, x)
+def answer(lib, model, x, refine="auto"):
+    fit = lib.sm.fit(model, x, refine=refine)
     return np.stack([numpy(fit.params["t"]), numpy(fit.stderr["t"])])
 
 
-@pytest.mark.parametrize("rows", [25, 400])
-def test_row_order_units_and_a_constant(one, rng, rows):
+@pytest.mark.parametrize("rows, refine", [(25, False), (400, False), (25, "auto"), (400, "auto")])
+def test_row_order_units_and_a_constant(one, rng, rows, refine):
     def statistics(y):
         return [one.xp.log(y[..., 0]), -y[..., 0], -y[..., 0] * y[..., 1] ** 2]
 
@@ -28,10 +28,10 @@ def test_row_order_units_and_a_constant(one, rng, rows):
         one.linear(statistics, [1, 1, 1], support),
         np.c_[precision, rng.normal(size=rows) / precision**0.5],
     )
-    expected, (a, b) = answer(one, model, x), 10 ** rng.uniform(-4, 4, 2)
-    assert_close(answer(one, model, rng.permutation(x)), expected)
-    assert_close(answer(one, model, x * [a, b]) * [1, a, a * b * b], expected)
-    assert_close(answer(one, shifted, x), expected)
+    expected, (a, b), rtol = answer(one, model, x, refine), 10 ** rng.uniform(-4, 4, 2), 1e-4 if refine else 1e-6
+    assert_close(answer(one, model, rng.permutation(x), refine), expected, rtol)
+    assert_close(answer(one, model, x * [a, b], refine) * [1, a, a * b * b], expected, rtol)
+    assert_close(answer(one, shifted, x, refine), expected, rtol)
 
 
 @pytest.mark.parametrize("rows", [25, 400])

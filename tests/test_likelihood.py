@@ -112,23 +112,26 @@ def test_log_normalizer(one, name):
     assert found.stderr < 0.05 and found.method == (method or found.method)
 
 
-@pytest.mark.numpyro
-def test_refining_by_draws_reaches_exact_bayes_and_its_log_likelihood(one, rng):
+@pytest.mark.parametrize("route", ["importance sampling", "closed form"])
+def test_wide_rows_reach_exact_bayes_and_its_log_likelihood(one, rng, route):
     def model(x):
-        one.observe(one.sm.VonMisesFisher(one.normal("t", 100, 5)), x)
+        t = one.normal("t", 100, 5)
+        plain = one.sm.Unnormalized(lambda y: y @ t, support=one.constraints.sphere, event_shape=5)
+        one.observe(one.sm.VonMisesFisher(t) if route == "closed form" else plain, x)
 
     def log_likelihood(t):
         return t @ x.T - log_sphere_area(np.linalg.norm(t, axis=-1, keepdims=True), 5)
 
     x = stats.vonmises_fisher(np.eye(5)[0], 6).rvs(150, random_state=rng)
-    idata = one.sm.sample_posterior(model, x, refine=True, num_samples=300, seed=0)
+    idata = one.sm.sample_posterior(model, x, num_samples=300, seed=0)
+    assert route in idata["posterior"].attrs["plan"]
     proposal = stats.multivariate_normal(draws(idata, "t").mean(0), 2 * np.cov(draws(idata, "t").T))
     t = proposal.rvs(40_000, random_state=rng)
     weights = special.softmax(log_likelihood(t).sum(1) - proposal.logpdf(t))
     assert_moments(idata["posterior"]["t"], weights @ t, np.sqrt(weights @ (t - weights @ t) ** 2), 0.2)
     found = one.sm.add_log_likelihood(model, idata, x, seed=0)["log_likelihood"]
     error = (draws({"": found}, "x", "") - log_likelihood(draws(idata, "t"))).sum(1)
-    assert np.abs(error).mean() < 4 * found.attrs["total_stderr"] < 4
+    assert np.abs(error).mean() < 4 * found.attrs["total_stderr"] + 1e-8 < 4
 
 
 def test_a_refined_count_regression_is_the_maximum_likelihood_fit(lib, rng):
@@ -157,7 +160,7 @@ def test_refining_identifies_the_weight_of_separated_modes(one, rng):
 
 
 @pytest.mark.numpyro
-def test_loo_needs_a_refined_posterior_and_then_counts_its_parameters(one, rng):
+def test_loo_needs_the_likelihoods_posterior_and_then_counts_its_parameters(one, rng):
     def statistics(y):
         return [y[..., 0], y[..., 1], y[..., 0] * y[..., 1]]
 
@@ -167,21 +170,15 @@ def test_loo_needs_a_refined_posterior_and_then_counts_its_parameters(one, rng):
         states[rng.integers(4, size=300)],
     )
     with pytest.raises(ScoreMatchingError, match="refine=True"):
-        one.sm.add_log_likelihood(model, one.sm.sample_posterior(model, x, method="mala", num_samples=10), x)
-    idata = one.sm.add_log_likelihood(model, one.sm.sample_posterior(model, x, refine=True, seed=0), x)
+        one.sm.add_log_likelihood(
+            model, one.sm.sample_posterior(model, x, method="mala", num_samples=10, refine=False), x
+        )
+    idata = one.sm.add_log_likelihood(model, one.sm.sample_posterior(model, x, seed=0), x)
     t = draws(idata, "t")
     truth = t @ np.stack(statistics(x)) - special.logsumexp(t @ np.stack(statistics(states)), 1, keepdims=True)
     assert_close(draws(idata, "x", "log_likelihood"), truth)
     loo = az.loo(idata)
     assert (loo.p_loo if hasattr(loo, "p_loo") else loo.p) == pytest.approx(3, abs=0.5)
-
-
-def test_refining_is_refused_where_each_row_has_a_large_normalizer(one, rng):
-    def model(dose, x):
-        one.observe(one.sm.VonMisesFisher(dose[:, None] * one.param("t", np.zeros(5))), x)
-
-    with pytest.raises(ScoreMatchingError, match="density for each row"):
-        one.sm.fit(model, rng.normal(size=200), stats.uniform_direction(5).rvs(200, random_state=rng), refine=True)
 
 
 def test_compare_gives_the_held_out_loss_and_its_error(one, rng):

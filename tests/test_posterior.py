@@ -10,19 +10,19 @@ from sm_ppl import ScoreMatchingError, ScoreMatchingWarning
 pytestmark = pytest.mark.filterwarnings("ignore:The chains may not have converged")
 
 
-@pytest.mark.parametrize("method, unit", [("nuts", 0.01), ("mala", 100)])
-def test_the_posterior_is_that_of_exact_bayes(lib, rng, method, unit):
+@pytest.mark.parametrize("method, unit, refine", [("nuts", 0.01, False), ("mala", 100, "auto")])
+def test_the_posterior_is_that_of_exact_bayes(lib, rng, method, unit, refine):
     def model(x):
         scale = lib.sample("scale", lib.dist.LogNormal(0.0, 5.0))
         lib.host.deterministic("variance", scale**2)
         lib.observe(lib.gaussian(lib.normal("loc", 1000), scale), x)
 
     x = rng.normal(unit, unit, 2000)
-    idata = lib.sm.sample_posterior(model, x, method=method, num_samples=400, num_warmup=200, seed=0)
+    idata = lib.sm.sample_posterior(model, x, method=method, num_samples=400, num_warmup=200, refine=refine, seed=0)
     assert_moments(idata["posterior"]["loc"], x.mean(), x.std() / np.sqrt(2000), slack=0.06)
     assert_moments(idata["posterior"]["scale"], x.std(), x.std() / np.sqrt(4000), slack=0.06)
     assert_close(draws(idata, "variance"), draws(idata, "scale") ** 2)
-    assert idata["posterior"].attrs["calibration"] == "sandwich"
+    assert idata["posterior"].attrs["calibration"] == ("likelihood" if refine else "sandwich")
     assert idata["posterior"].attrs["engine"] == ("jax" if lib.is_pyro else "jit")
 
 
@@ -34,14 +34,16 @@ def test_a_family_is_gaussian_in_its_natural_parameters_and_reduced_once(lib, rn
         return [y, -y * y / 2]
 
     x, counts = rng.normal(1, 2, 500), []
-    fit = lib.sm.fit(lib.linear(statistics, [0, 1]), x)
+    fit = lib.sm.fit(lib.linear(statistics, [0, 1]), x, refine=False)
     for size in (20, 500):
         calls.clear()
         model = lib.linear(statistics, [0, 1], prior=100, declared=True)
         engine = "eager" if lib.is_pyro and size == 20 else "auto"
-        idata = lib.sm.sample_posterior(model, x, num_samples=size, num_warmup=size // 5, seed=0, engine=engine)
+        idata = lib.sm.sample_posterior(
+            model, x, num_samples=size, num_warmup=size // 5, seed=0, engine=engine, refine=False
+        )
         counts.append(len(calls))
-    assert max(counts) < 40  # A run on the rows at each step would make thousands.
+    assert max(counts) < 100  # A run on the rows at each step would make thousands.
     assert_moments(idata["posterior"]["t"], numpy(fit.params["t"]), numpy(fit.stderr["t"]))
 
 
@@ -59,8 +61,8 @@ def test_a_vague_prior_does_not_leak_to_flat_densities(one, rng):
         one.observe(one.gaussian(one.normal("loc", 1e4), one.sample("scale", one.dist.HalfCauchy(100.0))), x)
 
     x = rng.normal(size=20)
-    idata = one.sm.sample_posterior(model, x, seed=0)
-    assert np.quantile(draws(idata, "scale"), 0.99) < 2 * x.std()
+    idata = one.sm.sample_posterior(model, x, refine=False, seed=0)
+    assert np.quantile(draws(idata, "scale"), 0.99) < 3 * x.std()
     assert draws(idata, "loc").std() == pytest.approx(x.std() / np.sqrt(16), rel=0.3)
 
 

@@ -67,7 +67,7 @@ def test_a_changepoint_that_is_flat_near_its_start(lib, rng):
     x = rng.normal(step(np, year, [1, 3, 1995]))
     fit = lib.sm.fit(model, year, x)
     assert_close(fit.params["t"], optimize.least_squares(lambda t: step(np, year, t) - x, [1, 3, 1995]).x, 1e-4)
-    assert "proved" not in fit.plan
+    assert "proved to be" not in fit.plan
 
 
 @pytest.mark.parametrize("objective", ["Exact", "Denoising", "PseudoLikelihood"])

@@ -139,7 +139,7 @@ def test_svi(lib, rng, name):
     statistics, truth, support, draw = cases(lib, rng)[name]
     model, x = lib.linear(statistics, np.array(truth) + 0.5, support), lib.array(draw(300))
     params = lib.svi(model, lambda x: None, lib.sm.ScoreMatchingLoss(), x, steps=300, rate=0.1)
-    assert_close(params["t"], lib.sm.fit(model, x).params["t"], atol=0.02)
+    assert_close(params["t"], lib.sm.fit(model, x, refine=False).params["t"], atol=0.02)
 
 
 @pytest.mark.parametrize("name, method", [("sphere", "nuts"), ("circle", "langevin"), ("beta", "mala")])

@@ -69,7 +69,7 @@ def test_changing_batches_need_full_args(lib, rng):
             steps(lib, each, guide, lib.sm.ScoreMatchingLoss(), [x[:100], x[100:]])
     loss = steps(lib, model, guide, lib.sm.ScoreMatchingLoss(full_args=(x,)), [x[:50], x[50:100]], jit=True)[0]
     prior = 0.5**2 / 200 + np.log(10 * np.sqrt(2 * np.pi))
-    assert_close(loss - prior, 200 * (0.5 - numpy(x).mean()) ** 2 / numpy(x).var() / 2, rtol=0.03)
+    assert_close(loss - prior, 200 * (0.5 - numpy(x).mean()) ** 2 / 2, rtol=1e-3)
     tempered = steps(
         lib, model, guide, lib.sm.ScoreMatchingLoss(lib.sm.Exact(None), calibration=0.5), [x[:50], x[50:100]]
     )

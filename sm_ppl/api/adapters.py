@@ -144,4 +144,4 @@ class Adapters(Verb):
             if len(chosen) != 1:
                 raise ScoreMatchingError(f"Set site= to one of {listed([block.parts[0].name for block in blocks])}.")
             run = program.run({})
-            return Fitted(run, chosen[0], training.site_columns | site_columns(run, chosen[0]))
+            return Fitted(run, chosen[0], training.site_columns | site_columns(run, chosen[0]), not training.digests)

@@ -65,7 +65,7 @@ class Assessment(Verb):
         ----------
         model : callable
         idata : arviz.InferenceData or xarray.DataTree
-            From ``sample_posterior(..., refine=True)``.
+            From `sample_posterior`, by the likelihood.
         *args
             The model's arguments.
         sites, data, support, params, model_kwargs, seed
@@ -75,13 +75,13 @@ class Assessment(Verb):
         -------
         arviz.InferenceData or xarray.DataTree
             A copy of `idata` with ``log_likelihood``. Its attribute ``total_stderr`` is the standard error that
-            log Z adds to a sum over all rows.
+            log Z adds to a sum over all rows. A row with a whole frequency weight is repeated that often.
         """
         groups = groups_of(idata)
         if groups["posterior"].attrs.get("calibration") != "likelihood":
             raise ScoreMatchingError(
-                "LOO assumes the likelihood's own posterior, and this one is not. Draw it with "
-                "sample_posterior(..., refine=True)."
+                "LOO assumes the likelihood's own posterior, and this one is not: its attribute plan says why. "
+                "Draw it with sample_posterior(..., refine=True), or use sm.compare."
             )
         with self._host.isolated():
             selection = sites, data, support
@@ -89,7 +89,11 @@ class Assessment(Verb):
             if program.placeholders:
                 raise ScoreMatchingError(f"Site '{next(iter(program.placeholders))}' has no data. Pass it.")
             found, error = log_likelihood(program, structure, draws, generator(seed))
-            labels = find_labels(program.run({name: program.held[name] for name in draws}))
+            run = program.run({name: program.held[name] for name in draws})
+            labels = find_labels(run)
+        for block in structure.blocks:  # Copies of rows are not on the rows' own dimension.
+            if found[block.parts[0].name].shape[1:] != block.row_shape(run):
+                labels.dims.pop(block.parts[0].name, None)
         return to_arviz(with_group(groups, "log_likelihood", found, labels, total_stderr=error))
 
     def compare(
@@ -186,10 +190,11 @@ class Assessment(Verb):
 
             def test() -> SteinTest:
                 planner, covariance = Planner(program, options), origin.covariance if fresh else None
-                planner.verify(program.start[None], "the Stein test")
+                function = planner.scorable
+                planner.verify(program.start[None])
                 if fresh and covariance is None:  # A file of format 1 gives only the number of its rows.
                     rows = int(fit.description.split(" rows of ")[0].split()[-1])
-                    covariance = covariance_at_size(planner.function, program.start, rows)
-                return stein_test(planner.function, program.start, covariance, generator(seed))
+                    covariance = covariance_at_size(function, program.start, rows)
+                return stein_test(function, program.start, covariance, generator(seed))
 
             return host.backend.plan.run(test)

@@ -38,7 +38,7 @@ class Fitting(Verb):
         params: Mapping[str, Any] | None = None,
         clusters: Any = None,
         calibration: str | float = "auto",
-        refine: bool = False,
+        refine: bool | str = "auto",
         optimizer: Any = None,
         batch_size: int | None = None,
         num_steps: int | None = None,
@@ -48,11 +48,12 @@ class Fitting(Verb):
         seed: int | None = 0,
         progress: bool | None = None,
     ) -> Fit:
-        """Estimate a model's param and latent sites by score matching, in float64.
+        """Estimate a model's param and latent sites, in float64.
 
-        Without priors the estimate minimizes the loss and has sandwich standard errors. With priors it is the
-        calibrated posterior's mode in constrained coordinates, with errors from its curvature. A network
-        is trained by minibatch, keeping the averaged weights with the lowest held-out loss.
+        The estimate is the likelihood's global peak wherever its normalizer is within reach, and otherwise that of
+        score matching. Without priors it has sandwich standard errors. With priors it is the posterior's mode in
+        constrained coordinates, with errors from its curvature. A network is trained by minibatch, keeping the
+        averaged weights with the lowest held-out loss.
 
         Parameters
         ----------
@@ -62,7 +63,7 @@ class Fitting(Verb):
             The model's arguments: arrays, DataFrames, lists or anything else that it takes. Memory-mapped
             arrays, a DataLoader in place of its batch, and each distributed worker's shard are read in batches.
         objective : Objective, optional
-            The default suits the support.
+            Naming one asks for score matching. The default suits the support.
         sites : str or list of str, optional
             The sites to score. The default is the unnormalized ones or, failing any, all observed ones.
         data : str or list of str, optional
@@ -76,9 +77,11 @@ class Fitting(Verb):
         clusters : array, optional
             A label for each row. Rows with one label may be dependent.
         calibration : {"auto", "sandwich", "temperature"} or float, optional
-            How the loss is turned into an error or a posterior. A number multiplies the loss as it is.
-        refine : bool, optional
-            Whether to go on from the score-matching answer to the likelihood's.
+            How the loss is turned into an error or a posterior. A number multiplies the loss as it is. Any but
+            ``"auto"`` asks for score matching.
+        refine : {"auto", True, False}, optional
+            True insists on the likelihood, and False on score matching. ``"auto"`` takes the likelihood where it is
+            affordable, and otherwise score matching, which it refuses if the fitted mass lies away from the rows.
         optimizer : callable or optax optimizer, optional
             For a network, in place of Adam. In Pyro it makes a ``torch.optim`` optimizer from a list of weights.
         batch_size, num_steps : int, optional
@@ -91,7 +94,7 @@ class Fitting(Verb):
             NumPyro's compiled route is ``"jit"``. Pyro's is ``"trace"``, a graph of torch operations, which a
             sampler replays in ``"jax"`` where NumPyro is installed. A model that cannot take a route falls back.
         seed : int, optional
-            For the noise of `Sliced` and `Denoising`, a network's batches and the draws of `refine`.
+            For the noise of `Sliced` and `Denoising`, a network's batches, the global search and a normalizer's draws.
         progress : bool, optional
             By default a bar appears once the work has taken two seconds.
 
@@ -162,5 +165,5 @@ def _estimate(planner: Planner) -> Fit:
     origin = Origin(
         (planner.whole or program).at(point), planner.structure, options, planner.whole is not None, found.covariance
     )
-    facts = found.values, found.stderr, True, found.calibration, planner.function.description, flaw
+    facts = found.values, found.stderr, True, found.calibration, found.description, flaw
     return Fit(*facts, history=None, plan=str(planner.plan), _origin=origin, _entries=entries)

@@ -12,6 +12,7 @@ from sm_ppl.errors import ScoreMatchingError, recovering, require_choice, requir
 from sm_ppl.objectives import Objective
 from sm_ppl.planning.options import Options, generator
 from sm_ppl.planning.planner import Planner, planned
+from sm_ppl.planning.posteriors import sample, settled
 from sm_ppl.progress import progress_bar
 from sm_ppl.results.arviz import dataset, stored_name, to_arviz
 from sm_ppl.results.diagnostics import diagnose
@@ -19,8 +20,7 @@ from sm_ppl.results.labels import Labels, find_labels
 from sm_ppl.samplers.chains import Draws
 from sm_ppl.samplers.run import Sampling
 from sm_ppl.surrogates.matched import Calibrated
-from sm_ppl.surrogates.posterior import Posterior
-from sm_ppl.tracing.draws import guide_draws, notable, require_room_for, site_values
+from sm_ppl.tracing.draws import guide_draws, require_room_for, site_values
 from sm_ppl.tracing.program import Program
 from sm_ppl.tracing.structure import Names, Selection, Structure, find_structure
 
@@ -35,7 +35,7 @@ class Posteriors(Verb):
         num_warmup: int = 500,
         num_chains: int = 4,
         target_accept: float = 0.8,
-        refine: bool = False,
+        refine: bool | str = "auto",
         objective: Objective | None = None,
         sites: Names = None,
         data: Names = None,
@@ -49,7 +49,9 @@ class Posteriors(Verb):
         seed: int | None = None,
         progress: bool | None = None,
     ) -> Any:
-        """Draw from the calibrated posterior of a model's latent sites.
+        """Draw from the posterior of a model's latent sites.
+
+        It is that of exact Bayes wherever the normalizer is within reach, and otherwise calibrated score matching's.
 
         Parameters
         ----------
@@ -61,13 +63,11 @@ class Posteriors(Verb):
             Draws and warm-up steps for each chain, and the number of chains.
         target_accept : float, optional
             For NUTS. Raise it where there are divergences.
-        refine : bool, optional
-            Whether to draw from the likelihood's own posterior, with its normalizer summed or simulated.
         params : dict, optional
             A value for each param site. In Pyro they default to the param store.
         seed : int, optional
             Makes the run repeatable.
-        objective, sites, data, support, init, clusters, calibration, model_kwargs, engine, progress
+        refine, objective, sites, data, support, init, clusters, calibration, model_kwargs, engine, progress
             As for `fit`.
 
         Returns
@@ -166,6 +166,7 @@ class Posteriors(Verb):
         params: Mapping[str, Any] | None = None,
         clusters: Any = None,
         calibration: str | float = "auto",
+        refine: bool | str = "auto",
         model_kwargs: Mapping[str, Any] | None = None,
         engine: str = "auto",
         seed: int = 0,
@@ -178,14 +179,15 @@ class Posteriors(Verb):
         model : callable
         *args
             The arguments to calibrate on. Call the result with the same ones.
-        objective, sites, data, support, init, params, clusters, calibration, model_kwargs, engine, seed, progress
+        objective, sites, data, support, init, params, clusters, calibration, refine, model_kwargs, engine, seed
             As for `fit`.
+        progress : bool, optional
 
         Returns
         -------
         callable
             The model, with a factor named ``score_matching`` in place of the scored sites. That factor is no
-            likelihood: tell ArviZ's converters ``log_likelihood=False``.
+            row's likelihood: tell ArviZ's converters ``log_likelihood=False``. Its attribute ``plan`` is as a fit's.
         """
         options = Options(
             objective=objective,
@@ -194,6 +196,7 @@ class Posteriors(Verb):
             params=params,
             clusters=clusters,
             calibration=calibration,
+            refine=refine,
             model_kwargs=model_kwargs,
             seed=seed,
             progress=progress,
@@ -209,7 +212,7 @@ class Posteriors(Verb):
         def work(planner: Planner) -> Calibrated:
             if planner.whole is None:
                 raise ScoreMatchingError("score_matched needs data that fits in memory. Use sample_posterior.")
-            surrogate = planner.settled(lambda _: bar.update())
+            surrogate = settled(planner, lambda _: bar.update())
             return Calibrated(
                 planner.whole, planner.structure, surrogate, "Call score_matched again with the new ones."
             )
@@ -224,14 +227,11 @@ def _posterior(sampling: Sampling, planner: Planner) -> tuple[dict[str, Any], Dr
     """The posterior's groups for ArviZ, its draws, and the program that they are of."""
     program = planner.whole or planner.program
     require_room_for(program.probe(0), sampling.num_chains * sampling.num_samples)
-    with recovering(lambda _: None), progress_bar(sampling.progress, "calibration") as bar:
-        surrogate = planner.surrogate(lambda _: bar.update())
 
-    def groups_of(draws: Draws) -> dict[str, Any]:
+    def groups_of(draws: Draws, **attrs: str) -> dict[str, Any]:
         points = {"point": draws.positions.reshape(-1, len(program.start))}
         values = site_values(program, lambda draw: program.at(draw["point"]), points)
-        attrs = {"method": sampling.method, "engine": draws.route, "calibration": surrogate.method}
-        attrs |= {"objective": planner.function.description, "plan": str(planner.plan)}
+        attrs |= {"method": sampling.method, "engine": draws.route, "plan": str(planner.plan)}
         if planner.whole:
             return _groups(program, planner.structure, values, len(draws.positions), **attrs)
         # What has a value for each row is known only for a sample of them.
@@ -240,11 +240,8 @@ def _posterior(sampling: Sampling, planner: Planner) -> tuple[dict[str, Any], Dr
         return groups | {"observed_data": dataset({}, Labels())}
 
     with recovering(lambda draws: draws and to_arviz(groups_of(draws))):
-        posterior = Posterior(planner.structure, surrogate, jacobian=True)
-        draws, surrogate = posterior.settle(lambda each: each.sample(sampling, planner.rng))
-    points = draws.positions.reshape(-1, len(program.start))
-    planner.verify(points[notable({"point": points})], surrogate.summary)
-    return groups_of(draws), draws, program
+        draws, method, description = sample(planner, sampling)
+    return groups_of(draws, calibration=method, objective=description), draws, program
 
 
 def _with_latents(program: Program) -> Program:

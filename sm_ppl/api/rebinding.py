@@ -93,7 +93,9 @@ def _is_new(fit: Fit, origin: Origin, run: Run, structure: Structure) -> bool:
         saved, found = (each.summary()[np.isfinite(fit.summary()["stderr"].to_numpy())] for each in (fit, again))
         gaps = np.abs(found["estimate"].to_numpy() - saved["estimate"].to_numpy())
         stderr = saved["stderr"].to_numpy() + 1e-12
-        if (gaps <= _SAME_ESTIMATE * stderr).all() and np.allclose(found["stderr"], stderr, _SAME_STDERR, 1e-11):
+        # A refined fit of format 1 has the errors of the likelihood's curvature, and not of its sandwich.
+        same_errors = options.refine or np.allclose(found["stderr"], stderr, _SAME_STDERR, 1e-11)
+        if (gaps <= _SAME_ESTIMATE * stderr).all() and same_errors:
             return False
         # Clusters move a posterior's mode, and simulation moves a likelihood's peak, by less than an error.
         exact = not (program.flags("latent").any() or options.refine)

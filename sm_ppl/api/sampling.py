@@ -1,12 +1,16 @@
 """Drawing data from fitted models."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from math import prod
 from typing import Any
 
+import numpy as np
+
 from sm_ppl.api.base import Verb, bind_posterior
-from sm_ppl.errors import ScoreMatchingError, recovering, require_choice
+from sm_ppl.errors import ScoreMatchingError, recovering, require_choice, warn
+from sm_ppl.planning.mass import Unchecked, find_misplaced
 from sm_ppl.planning.options import generator
 from sm_ppl.results.arviz import dataset, groups_of, to_arviz, with_group
 from sm_ppl.results.diagnostics import diagnose
@@ -16,13 +20,16 @@ from sm_ppl.samplers.chains import Draws
 from sm_ppl.samplers.densities import sample_density
 from sm_ppl.samplers.predictive import predict
 from sm_ppl.samplers.run import Sampling
+from sm_ppl.tracing.conditional import Conditional
 from sm_ppl.tracing.network import Network
-from sm_ppl.tracing.score_model import ScoreModel
+from sm_ppl.tracing.score_model import Fitted, ScoreModel
 from sm_ppl.tracing.structure import Names
 from sm_ppl.tracing.tails import require_normalizable
 
 EDGE_TARGET_ACCEPT = 0.95
 """For NUTS on a support with an edge: in the coordinates that remove it, light tails become very steep."""
+
+_MIN_ROWS_TO_CHECK = 30
 
 
 class Drawing(Verb):
@@ -58,7 +65,8 @@ class Drawing(Verb):
         Warns
         -----
         ScoreMatchingWarning
-            Of a bad R-hat, a low effective sample size, or divergences.
+            Of a bad R-hat, a low effective sample size, or divergences, and of draws that lie away from the rows
+            that `from_model` was given.
         """
         self._require_score_model(score_model)
         host, density = self._engine(engine), score_model.conditional
@@ -91,6 +99,9 @@ class Drawing(Verb):
         with recovering(lambda draws: draws and to_arviz({"posterior": posterior_of(draws)})):
             draws, method = host.backend.plan.run(draw)
             posterior = posterior_of(draws)
+        if isinstance(score_model, Fitted) and score_model.unchecked:
+            with host.isolated():
+                _warn_of_misplaced(density, draws, generator(seed))
         if method != "annealed":  # Its draws are independent.
             posterior.attrs.update(diagnose(posterior, draws.stats["diverging"]))
         return to_arviz({"posterior": posterior, "sample_stats": dataset(draws.stats, Labels())})
@@ -148,6 +159,21 @@ class Drawing(Verb):
         with host.backend.placed(args), host.isolated():
             extended = host.backend.plan.run(draw)
         return to_arviz(extended)
+
+
+def _warn_of_misplaced(density: Conditional, draws: Draws, rng: np.random.Generator) -> None:
+    """For parameters that came from the user, as from SVI, with rows that are more than a placeholder."""
+    program, x = density.whole.program, density.points
+    if len(x) < _MIN_ROWS_TO_CHECK or program.placeholders or not np.ptp(x, axis=0).any():
+        return
+    plates = [site.name for site in density.whole.of_kind("plate")]
+    run = program.run({name: value for name, value in program.held.items() if name not in plates})
+    with suppress(Unchecked):
+        if found := find_misplaced(run, density.block, rng, draws.positions.reshape(-1, *draws.positions.shape[2:])):
+            warn(
+                f"{found} If its parameters were trained on those rows by ScoreMatchingLoss, the score did not see "
+                "that. Use sm.fit, which goes on to the likelihood."
+            )
 
 
 def _methods(model: ScoreModel, asked: str | None) -> tuple[str, ...]:

@@ -15,6 +15,7 @@ from sm_ppl.objectives import Objective, choose_objective
 from sm_ppl.planning.checks import trainable_terms
 from sm_ppl.planning.options import Options
 from sm_ppl.planning.planner import Planner, for_one_call, require_estimable
+from sm_ppl.planning.posteriors import settled
 from sm_ppl.supports import Scales
 from sm_ppl.surrogates.guards import alike, same_bounds, unchanged
 from sm_ppl.surrogates.matched import Calibrated, Direct, Matched
@@ -48,6 +49,8 @@ class ScoreMatchingLossBase:
     full_args : tuple, optional
         The model's arguments for all of the data. Needed where steps get traced arguments or, with latent
         sites, changing ones.
+    refine : {"auto", True, False}, optional
+        As for `sample_posterior`, on a model with latent sites.
     """
 
     host: Host
@@ -63,14 +66,22 @@ class ScoreMatchingLossBase:
         calibration: str | float = "auto",
         full_args: tuple[Any, ...] | None = None,
         clusters: Any = None,
+        refine: bool | str = "auto",
     ) -> None:
         require_count("num_particles", num_particles)
-        self.options = Options(objective, Selection(sites, data, support), clusters=clusters, calibration=calibration)
+        self.options = Options(
+            objective, Selection(sites, data, support), clusters=clusters, calibration=calibration, refine=refine
+        )
         if not isinstance(full_args, tuple | list | None):
             raise ScoreMatchingError("full_args must be a tuple of the model's arguments, such as (x,).")
         super().__init__(num_particles=num_particles)  # type: ignore[call-arg]
         self.full_args = full_args
         self._matched: Matched | None = None
+
+    @property
+    def plan(self) -> str:
+        """In plain words, the routes that the first step chose, and why."""
+        return self._matched.plan if self._matched else ""
 
     def matched(self, model: Any, args: Any, kwargs: Any) -> Matched:
         """The model whose ELBO this loss is."""
@@ -97,17 +108,22 @@ class ScoreMatchingLossBase:
         require_estimable(program.probe(0))
         options, weight, batches = self.options, self.options.calibration, self.full_args is not None
         latent, tempered = program.flags("latent").any(), weight == "temperature"
-        if latent and weight in ("auto", "sandwich"):
+        if options.refine is True and not latent:
+            raise ScoreMatchingError(
+                "On params alone this loss is score matching. For the likelihood's peak use sm.fit."
+            )
+        if latent and (weight in ("auto", "sandwich") or options.refine is True):
             if not whole:
                 raise ScoreMatchingError(f"A posterior cannot be calibrated on one batch of the rows. {_REMEDY}")
             return Calibrated(
-                program, structure, Planner(program, options).settled(lambda _: None), self._remedy, batches
+                program, structure, settled(Planner(program, options), lambda _: None), self._remedy, batches
             )
         if latent and tempered:
             planner = Planner(program, options)
             minimum = planner.minimum(lambda _: None)
-            weight = find_sandwich(planner.function, minimum, "temperature").temperature
-            planner.verify(minimum.point[None], "score matching, at one temperature")
+            weight = find_sandwich(planner.scorable, minimum, "temperature").temperature
+            planner.verify(minimum.point[None])
+            planner.conclude("score matching, at one temperature", minimum.point)
         terms = trainable_terms(program, structure, options, Data(backend))[0]
         direct = Direct(program, structure, terms, 1.0 if isinstance(weight, str) else float(weight))
         scaled = any(term.objective.uses_scales for term in terms)

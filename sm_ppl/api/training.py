@@ -26,7 +26,7 @@ from sm_ppl.tracing.tails import find_flaw, find_impropriety
 
 
 def fit_network(host: Host, model: Network, data: Data, schedule: Schedule, options: Options) -> Fit:
-    unused = options.refine or any(
+    unused = options.refine is True or any(
         each is not None for each in (*options.selection, options.init, options.params, options.clusters)
     )
     if len(data.call[0]) != 1 or unused:
@@ -60,6 +60,8 @@ def fit_network(host: Host, model: Network, data: Data, schedule: Schedule, opti
 
 def fit_by_minibatch(planner: Planner, schedule: Schedule) -> Fit:
     program, structure, options, backend = planner.program, planner.structure, planner.options, planner.backend
+    if options.refine is True:
+        raise ScoreMatchingError("Training by minibatch, as of a network, is score matching. Leave out refine=True.")
     problem, description, verify = program_problem(planner, schedule.batch_size or BATCH_SIZE)
 
     def finish(now: Progress) -> Fit:

@@ -121,6 +121,13 @@ class Backend(ABC):
     def degree(self, function: Function, x: Array) -> float:
         """A bound on the polynomial degree of `function`, from its operations. It may raise `Unsupported`."""
 
+    def has_degree(self, function: Function, x: Array, degree: int) -> bool:
+        """Whether `function` is proved to be a polynomial of at most that degree."""
+        try:
+            return self.degree(function, x) <= degree
+        except Unsupported:
+            return False
+
     @abstractmethod
     def makes_rows(self, function: Function, arrays: Values, rows: int) -> bool:
         """Whether `function` uses a range, or an array not computed from `arrays`, that has an axis of so many rows."""
@@ -195,6 +202,10 @@ class Backend(ABC):
     @abstractmethod
     def route_of(self, compiled: Function) -> str:
         """How a result of `compile` or `scan` has been running."""
+
+    def try_out(self, function: Function, x: Array) -> None:
+        """Raise whatever ``function(x)`` would, in the cheapest way."""
+        function(x)
 
     def evaluate(self, function: Function, *args: Any) -> Any:
         """Call a user's function, which may hold constants of a lower precision."""

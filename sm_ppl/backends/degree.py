@@ -41,6 +41,8 @@ def degree_of(operation: str, inputs: Sequence[float], exponent: Any = None) -> 
         return max(inputs)
     if operation == "div" and not any(inputs[1:]):
         return inputs[0]
-    if operation in ("pow", "integer_pow") and exponent == 1:
-        return inputs[0]
+    if operation in ("pow", "integer_pow") and isinstance(exponent, int | float) and exponent in (1, 2):
+        return inputs[0] * exponent
+    if operation == "square":
+        return 2 * inputs[0]
     return inf

@@ -147,6 +147,9 @@ class Jax(Backend):
             return self.feed(chunk)
         return jax.device_put(chunk, jax.NamedSharding(jax.sharding.Mesh(np.array(devices), "rows"), jax.P("rows")))
 
+    def try_out(self, function: Function, x: Array) -> None:
+        (function if self.engine == "eager" else jax.make_jaxpr(function))(x)
+
     def stop_gradient(self, x: Array) -> Array:
         return jax.lax.stop_gradient(x)
 

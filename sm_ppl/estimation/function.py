@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sm_ppl.backends import Array, Function, Unsupported
-from sm_ppl.backends.linalg import gram_columns, hessian, symmetric
+from sm_ppl.backends import Array, Function
+from sm_ppl.backends.linalg import gram_columns, hessian, over_points, symmetric
 from sm_ppl.estimation.dependence import Dependence, Units
 from sm_ppl.estimation.meat import Meat
 from sm_ppl.estimation.reading import Reader, Samples
@@ -78,10 +78,7 @@ class EstimatingFunction:
         if len(terms) < len(self.terms):
             return False
         point = self.backend.array(self.program.near(self.program.start, 0))
-        try:
-            return all(self.backend.degree(term.natural_at, point) <= 1 for term in terms)
-        except Unsupported:
-            return False
+        return all(self.backend.has_degree(term.natural_at, point, 1) for term in terms)
 
     @cached_property
     def description(self) -> str:
@@ -101,6 +98,11 @@ class EstimatingFunction:
         """The held rows' features for a run, as a linear function of its log density."""
         parts = [term.anchored(point) for term in self.terms]
         return lambda run: self.backend.xp.concat([features(run) for features in parts])
+
+    @cached_property
+    def values(self) -> Function:
+        """The loss of the held rows, at each row of a matrix."""
+        return over_points(self.backend, lambda point: self.total(self.program.at(point), self.reader.held), self.cost)
 
     def value_and_grad(self, point: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         value, gradient = self._fold(lambda batch: self._value_and_grad(point, batch))

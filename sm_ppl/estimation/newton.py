@@ -28,6 +28,11 @@ _MAX_FLATTENING = 1e-3
 _NEAR = 1e-4
 """The relative decrement below which Newton's steps should converge quadratically."""
 
+_NARROW = 1e-4
+"""An eigenvalue of the scaled curvature below which straight steps would only crawl along a curved valley."""
+
+_CORRECTIONS = 8
+
 Tick = Callable[[np.ndarray], Any]
 """Is told each point that an optimizer moves to."""
 
@@ -82,10 +87,11 @@ def minimize(
             return Minimum(point, float(value), not loose.any(), iteration, edge, loose)
         slow, previous = slow or previous / 4 < decrement < _NEAR, decrement
         for step in _steps(spectrum, gradient):
-            new_value, new_gradient = value_and_grad(point + step)
+            promised = gradient @ step
+            step, new_value, new_gradient = _into_valley(value_and_grad, spectrum, point, step)
             left = np.square(new_gradient @ root).sum() / size
             # Near the minimum the change in value is lost in rounding, but the gradient still shrinks.
-            better = new_value < value + _ARMIJO * gradient @ step or (close and left < decrement)
+            better = new_value < value + _ARMIJO * promised or (close and left < decrement)
             if not (better and np.isfinite(new_value + left)):
                 continue
             new_matrix, new_size = curvature(point + step, slow)
@@ -99,6 +105,24 @@ def minimize(
             return Minimum(point, float(value), close and not loose.any(), iteration, edge & close, loose)
         tick(point)
     return Minimum(point, float(value), False, iteration, nowhere, nowhere)
+
+
+def _into_valley(
+    value_and_grad: Function, spectrum: Spectrum, point: np.ndarray, step: np.ndarray
+) -> tuple[np.ndarray, float, np.ndarray]:
+    """The step, and the value and gradient after it. One that leaves a narrow, curved valley is brought back."""
+    value, gradient = value_and_grad(point + step)
+    steep = np.abs(spectrum.values) > _NARROW**0.5
+    if not (np.abs(spectrum.values[spectrum.nonzero]) < _NARROW).any():
+        return step, value, gradient
+    across = spectrum.vectors[:, steep] / np.sqrt(np.abs(spectrum.values[steep]))
+    for _ in range(_CORRECTIONS):
+        corrected = step - across @ (gradient @ across)
+        new_value, new_gradient = value_and_grad(point + corrected)
+        if not np.linalg.norm(new_gradient @ across) < np.linalg.norm(gradient @ across) / 2:
+            break
+        step, value, gradient = corrected, new_value, new_gradient
+    return step, value, gradient
 
 
 def _steps(spectrum: Spectrum, gradient: np.ndarray) -> Iterator[np.ndarray]:

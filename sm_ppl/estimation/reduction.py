@@ -1,13 +1,13 @@
 """Reducing the data of an exponential family once, so that later steps do not run the model on its rows."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
 from sm_ppl.backends import Array, Function, Unsupported
-from sm_ppl.backends.linalg import BUDGET, CHUNK, Columns, gram_columns, square_root
+from sm_ppl.backends.linalg import BUDGET, CHUNK, Columns, Spectrum, gram_columns, square_root
 from sm_ppl.estimation.terms import ModelTerm, Sample
 from sm_ppl.shortcuts import Shortcut
 from sm_ppl.tracing.densities import Declared, InValues, Natural, Shared
@@ -17,24 +17,33 @@ MAX_TABLE = 60_000_000
 """The most numbers in a stored table of statistics: 480 MB."""
 
 
-def reduce_terms(terms: list[ModelTerm], long: bool) -> list[ModelTerm]:
-    """The fastest equivalent of each term. On `long` data a term can absorb its rows only if all do."""
-    families = list(map(_exponential_family, terms))
-    absorb = not long or all(family and term.objective.quadratic for term, family in zip(terms, families, strict=True))
+def linear_terms(terms: Sequence[ModelTerm]) -> list[ModelTerm]:
+    """Each term, as a `LinearTerm` if it is proved to be one."""
+    return [LinearTerm(term, family) if (family := _exponential_family(term)) else term for term in terms]
 
-    def reduced(term: ModelTerm, family: Natural) -> ModelTerm:
+
+def reduce_terms(terms: Sequence[ModelTerm], long: bool) -> list[ModelTerm]:
+    """The fastest equivalent of each of `linear_terms`. On `long` data a term can absorb its rows only if all do."""
+    absorb = not long or all(isinstance(term, LinearTerm) and term.objective.quadratic for term in terms)
+
+    def reduced(term: LinearTerm) -> ModelTerm:
+        family = term.family
+        # Passes over parameters cost less than setting up passes over rows, until both are many.
+        if not family.standalone and term.cost * family.size > BUDGET / 4:
+            family = Shared.find(term.run, term.block) or family
         if term.objective.quadratic and absorb:
             quadratic = QuadraticTerm(term, family)
-            return quadratic if quadratic.finite else term
-        linear = LinearTerm(term, family)
-        small = len(term.sample.x) * linear.width * family.size <= MAX_TABLE
-        return (
-            TabulatedTerm(term, family)
-            if term.objective.discrete and family.standalone and small and not long
-            else linear
-        )
+            return (
+                quadratic
+                if quadratic.finite
+                else ModelTerm(term.run, term.block, term.objective, term.scales, term.sample)
+            )
+        if term.objective.discrete and family.standalone and not long:
+            small = len(term.sample.x) * term.width * family.size <= MAX_TABLE
+            return (TabulatedTerm if small else LinearTerm)(term, family)
+        return LinearTerm(term, family)
 
-    return [reduced(term, family) if family else term for term, family in zip(terms, families, strict=True)]
+    return [reduced(term) if isinstance(term, LinearTerm) else term for term in terms]
 
 
 def _exponential_family(term: ModelTerm) -> Natural | None:
@@ -44,6 +53,9 @@ def _exponential_family(term: ModelTerm) -> Natural | None:
         return None
     family, subject = InValues(run, term.block), f"{Shortcut.REDUCTION}, for {term.block.label.lower()}"
 
+    def log_density(values: Array) -> Array:
+        return term.frozen(values, sample, family).log_density(sample.x)
+
     def features(values: Array) -> Array:
         return term.objective.features(term.frozen(values, sample, family), sample.x, sample.noise)
 
@@ -51,14 +63,18 @@ def _exponential_family(term: ModelTerm) -> Natural | None:
         if declared := Declared.find(run, term.block):
             backend.plan.note(subject, "its statistics are proved to read no parameter")
             return declared
-        if backend.degree(features, family.natural(run)) > 1:
+        # The first proof is the cheaper. The second allows for a term in the parameters alone.
+        natural = family.natural(run)
+        if (
+            not (term.density.has_values and backend.has_degree(log_density, natural, 1))
+            and backend.degree(features, natural) > 1
+        ):
             raise Unsupported("its operations do not show its score to be linear in the parameters")
     except Unsupported as reason:
         backend.plan.note(subject, f"not taken, because {reason}")
         return None
     backend.plan.note(subject, "its score is proved to be linear in the parameters")
-    # Passes over parameters cost less than setting up passes over rows, until both are many.
-    return (term.cost * family.size > BUDGET / 4 and Shared.find(run, term.block)) or family
+    return family
 
 
 class LinearTerm(ModelTerm):
@@ -78,6 +94,11 @@ class LinearTerm(ModelTerm):
 
     def natural_at(self, point: Array) -> Array:
         return self.family.natural(self.program.at(point))
+
+    @cached_property
+    def natural_jacobian(self) -> Columns:
+        backend = self.backend
+        return Columns(backend, lambda point: backend.linearize(self.natural_at, point)[::-1], self.family.size)
 
     def anchored(self, point: np.ndarray) -> Function:
         backend, sample = self.backend, self.sample
@@ -178,22 +199,18 @@ class QuadraticTerm(LinearTerm):
     def row_gradients(self, point: np.ndarray, step: np.ndarray, sample: Sample) -> np.ndarray:
         if not self.family.standalone:
             return super().row_gradients(point, step, sample)
-        jacobian, natural = self._natural_jacobian(point)
+        jacobian, natural = self.natural_jacobian(point)
         found = [self._derivatives(natural + step @ jacobian, chunk)[1] @ jacobian.T for chunk in self.chunks(sample)]
         return np.concatenate(found)[: len(sample.x)]
 
     def row_curvatures(self, point: np.ndarray, directions: np.ndarray, sample: Sample) -> np.ndarray:
         if not self.family.standalone:
             return super().row_curvatures(point, directions, sample)
-        moves, found = directions @ self._natural_jacobian(point)[0], []
+        moves, found = directions @ self.natural_jacobian(point)[0], []
         for number, chunk in enumerate(self.chunks(sample)):
             index = (number * len(chunk.x) + np.arange(len(chunk.x))) % len(moves)
             found.append(np.square(self._change(moves[index], chunk)).sum(1))
         return np.concatenate(found)[: len(sample.x)]
-
-    @cached_property
-    def _natural_jacobian(self) -> Columns:
-        return Columns(self.backend, lambda point: self.backend.linearize(self.natural_at, point)[::-1], self.cost)
 
     @cached_property
     def _change(self) -> Function:
@@ -231,3 +248,9 @@ class QuadraticTerm(LinearTerm):
             return backend.on_numpy(backend.compile(by_rows))
         columns = gram_columns(backend, features, len(self.sample.x) * max(self.family.size, self.width))
         return lambda *args: columns(*args)[0]
+
+
+def has_free_naturals(terms: Sequence[LinearTerm], point: np.ndarray) -> bool:
+    """Whether the parameters can move the natural ones in any direction from there."""
+    jacobian = np.concatenate([term.natural_jacobian(point)[0] for term in terms], axis=1)
+    return bool(Spectrum.of(jacobian.T @ jacobian).nonzero.all())

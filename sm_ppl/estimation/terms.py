@@ -34,7 +34,7 @@ class Sample(NamedTuple):
     covariates: dict[str, Array]
 
 
-def describe(objective: Objective, layout: Layout, rows: int) -> str:
+def describe(objective: Objective | str, layout: Layout, rows: int) -> str:
     smoothed = ", targeting their density smoothed by that noise" if isinstance(objective, Denoising) else ""
     return f"{objective} on {rows} rows of {listed([part.name for part in layout.parts])}{smoothed}"
 

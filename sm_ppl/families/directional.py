@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from scipy.special import gammaln, roots_legendre
 
 from sm_ppl.backends import Array, Backend
 from sm_ppl.families.base import Family, quadratic_form, side, upper
@@ -38,6 +39,19 @@ class VonMisesFisher(Family):
     def __init__(self, natural: Array) -> None:
         size = self._size(natural)
         self._declare(lambda x: [x], Sphere(), size, natural=(natural, (size,)))
+
+    def log_normalizer(self) -> Array:
+        """The log of the density's integral over the sphere, with the batch shape of `natural`."""
+        # Bessel's function as an integral over the angle from the mean, since neither framework has it at any order.
+        backend, xp, size = self.backend, self.backend.xp, self.natural.shape[-1]
+        roots, weights = roots_legendre(32 + 6 * int(size**0.5))
+        kappa = xp.sqrt(xp.sum(self.natural**2, axis=-1, keepdims=True) + 1e-12)
+        reach = (size**0.5 + 9) / xp.sqrt(backend.stop_gradient(kappa))
+        reach = xp.where(reach < np.pi, reach, np.pi)
+        angles = reach * backend.array((roots + 1) / 2)
+        terms = -2 * kappa * xp.sin(angles / 2) ** 2 + (size - 2) * xp.log(xp.sin(angles))
+        equator = float(np.log(2) + (size - 1) / 2 * np.log(np.pi) - gammaln((size - 1) / 2))
+        return kappa[..., 0] + backend.logsumexp(terms + xp.log(reach * backend.array(weights / 2))) + equator
 
 
 class Traceless(Family):

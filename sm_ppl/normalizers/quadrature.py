@@ -1,124 +1,166 @@
-"""Normalizing constants as weighted sums of the unnormalized density over fixed nodes."""
+"""Normalizing constants from grids, which a finer and wider grid confirms."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from math import prod
 
 import numpy as np
 
 from sm_ppl.backends import Array, Values
-from sm_ppl.errors import ScoreMatchingError
+from sm_ppl.normalizers.groups import Grouped, find_groups
+from sm_ppl.normalizers.interpolation import Interpolated
+from sm_ppl.normalizers.rules import Rule, Sum, finite_nodes
 from sm_ppl.supports.grids import Grid
-from sm_ppl.tracing.blocks import Block
 from sm_ppl.tracing.conditional import Conditional
 
 MAX_TERMS = 4_000_000
 """The most nodes times distinct densities that one evaluation may sum over."""
 
+_CONFIRMING = 4
+"""How many times more terms a grid may have if it only confirms another, and needs no derivatives."""
+
 _MAX_HALVINGS = 7
 _TOLERANCE = 0.02
 """The error allowed in a whole data set's log likelihood."""
 
+_SHALLOW = 8
+"""The terms for each row that cost about as much as an interpolation."""
 
-class Rule:
-    """Z as a function of the parameters' values.
+_CHEAP = 2000
+"""The terms below which a sum costs about as much as the rest of a sampler's step."""
 
-    Attributes
-    ----------
-    halvings : int or None
-        How many times a grid's first spacing was halved, or None for nodes that were drawn at random.
+
+class GridRule(Sum):
+    """A grid around the rows, whose first spacing was halved `halvings` times. `finer` has confirmed it.
+
+    `change` is the most that it moved any log Z.
     """
 
-    def __init__(self, density: Conditional, grid: Grid, halvings: int | None = None) -> None:
-        self.density, self.halvings, self.backend = density, halvings, density.backend
-        self.rows = prod(density.batch_shape)
-        self.points, self.log_weights = map(self.backend.array, grid)
-        self.size, self._log_terms = len(grid.points) * self.rows, self.backend.compile(self.log_terms)
+    finer: "GridRule"
+    change = 0.0
+
+    def __init__(self, density: Conditional, grid: Grid, halvings: int) -> None:
+        super().__init__(density, grid)
+        self.halvings, self.can_compact = halvings, self.size > _CHEAP
+        self.source = f"from {len(grid.points):,} nodes of a grid" + " for each row" * (self.rows > 1)
+
+    def suited(self, values: Sequence[Values], count: float) -> "GridRule | None":
+        rule, known = self, self.over(values)
+        while rule.halvings < _MAX_HALVINGS and rule.size <= MAX_TERMS:
+            finer = grid_rule(self.density, rule.halvings + 1, values[0], _CONFIRMING * MAX_TERMS)
+            if finer is None:
+                break
+            found = finer.over(values)
+            if _agree(known, found, count):
+                rule.finer, rule.change = finer, np.abs(found - known).max()
+                return rule
+            rule, known = finer, found
+        return None
 
     @property
-    def source(self) -> str:
-        """Where Z comes from, as a plan says it."""
-        if not self.size:
-            return "in closed form"
-        return f"from {len(self.points):,} " + ("draws" if self.halvings is None else "nodes of a grid")
+    def sharpest(self) -> "GridRule":
+        return self.finer if self.change > 1e-10 and self.finer.size <= MAX_TERMS else self
 
-    def log_terms(self, values: Values) -> Array:
-        """Of shape (densities, nodes)."""
-        points = self.backend.xp.broadcast_to(self.points, (len(self.points), self.rows, self.points.shape[2]))
-        return (self.density.at(values).log_density(points) + self.log_weights).T
+    def compact(self, values: Sequence[Values], count: float) -> Rule:
+        """Sum once for each group of like rows, interpolate log Z, or else only keep the nodes that hold mass."""
+        known, shares = self.finer.over(values), self.shares(values)
+        best = self._smallest(values, shares, known, count)
+        cheap: list[Iterable[Sum | Grouped | Interpolated]] = [[best] * (best.size < self.size / 1.5)]
+        if self.rows > 1:
+            grouped = Grouped(best, find_groups(best, values[:3]))
+            tables = Interpolated.candidates(self, values, shares) if self.grid.points.shape[1] == 1 else ()
+            fewer = [grouped] * (grouped.size < best.size)
+            cheap[:0] = [fewer, tables] if grouped.depth <= _SHALLOW else [tables, fewer]
+        confirmed = (rule for rule in chain(*cheap) if _agree(rule.over(values), known, 2 * count))
+        return Compact(rule, self, values) if (rule := next(confirmed, None)) else self
 
-    def log_normalizer(self, values: Values) -> Array:
-        return self.backend.logsumexp(self.log_terms(values))
+    def _smallest(self, values: Sequence[Values], shares: np.ndarray, known: np.ndarray, count: float) -> Sum:
+        """The nodes that hold mass, of this grid or of one that is placed on each row's density."""
+        best = _pruned(self, shares, count)
+        for halvings in range(self.halvings + 3 if self.grid.points.shape[1] > 1 else 0):
+            placed = self._placed(shares, halvings, values[0])
+            placed = placed and _pruned(placed, placed.shares(values), count)
+            if placed is None or placed.size >= best.size:
+                break
+            if _agree(placed.over(values), known, 2 * count):
+                return placed
+        return best
 
-    def weights(self, values: Values) -> np.ndarray:
-        """`log_terms` of one shared density."""
-        return self.backend.numpy(self._log_terms(dict(values)))[0]
-
-    def over(self, values: Sequence[Values]) -> np.ndarray:
-        """`log_normalizer` at each of several values."""
-        function = self.backend.compile(self.log_normalizer)
-        return np.stack([self.backend.numpy(function(dict(each))) for each in values])
-
-
-class Known(Rule):
-    """For a density that is already normalized."""
-
-    def __init__(self, density: Conditional) -> None:
-        self.density, self.halvings, self.size = density, 0, 0
-
-    def log_normalizer(self, values: Values) -> Array:
-        return 0.0
+    def _placed(self, shares: np.ndarray, halvings: int, values: Values) -> Sum | None:
+        """Around each density's median, on the scale of its median distance from there."""
+        support, points = self.density.block.support, self.grid.points
+        centres = np.take_along_axis(points, _median(points[..., 0], shares)[..., None], 0)
+        distances = np.linalg.norm(support.to_free(points) - support.to_free(centres), axis=-1)
+        inner = 1.5 * np.take_along_axis(distances, _median(distances, shares), 0)[0]
+        grid = support.grid(self.backend, centres[0], halvings, inner)
+        return grid and Sum(self.density, finite_nodes(self.density, grid, values))
 
 
-def grid_rule(density: Conditional, halvings: int, values: Values) -> Rule | None:
-    """A grid, without those far nodes where the density overflows at `values`."""
-    backend, rows = density.backend, prod(density.batch_shape)
-    grid = density.block.support.grid(backend, density.points, halvings, rows > 1 and density.block.width == 1)
-    if grid is None or len(grid.points) * rows > MAX_TERMS:
+class Compact(Rule):
+    """A cheap rule for a sampler's loop, which a grid confirms wherever it is used."""
+
+    def __init__(self, cheap: Sum | Grouped | Interpolated, grid: GridRule, values: Sequence[Values]) -> None:
+        super().__init__(grid.density)
+        self.cheap, self.grid, self.values, self.size = cheap, grid, values, cheap.size
+        self.source = f"{grid.source}, {cheap.source}"
+
+    def log_normalizer(self, density: Conditional) -> Array:
+        return self.cheap.log_normalizer(density)
+
+    def suited(self, values: Sequence[Values], count: float) -> Rule | None:
+        grid = self.grid.suited(values, count)
+        if grid is None:
+            return None
+        # Twice the tolerance, lest draws a little beyond those that it was made for have the sampler run again.
+        if _agree(self.cheap.over(values), grid.finer.over(values), count / 2):
+            return self
+        return grid.compact([*values, *self.values], count)
+
+
+def grid_rule(density: Conditional, halvings: int, values: Values, most: int = MAX_TERMS) -> GridRule | None:
+    grid = nodes_of(density, halvings)
+    if grid is None or len(grid.points) * prod(density.batch_shape) > most:
         return None
-    terms = backend.numpy(backend.compile(Rule(density, grid).log_terms)(dict(values))).T
-    usable = np.abs(terms) < 1e100
-    kept = usable.any(1)
-    if rows == 1:
-        return Rule(density, Grid(grid.points[kept], grid.log_weights[kept]), halvings)
-    points = np.where(usable[..., None], grid.points, density.points)
-    return Rule(density, Grid(points[kept], np.where(usable, grid.log_weights, -np.inf)[kept]), halvings)
+    return GridRule(density, finite_nodes(density, grid, values), halvings)
 
 
-def find_rule(density: Conditional, values: Sequence[Values], count: float, halvings: int = 0) -> Rule | None:
+def nodes_of(density: Conditional, halvings: int) -> Grid | None:
+    """Where each row is one value with a density of its own, it is the centre of its own grid."""
+    rows, block = prod(density.batch_shape), density.block
+    inner = np.zeros(rows) if rows > 1 and block.width == 1 else None
+    return block.support.grid(density.backend, density.points, halvings, inner)
+
+
+def find_rule(density: Conditional, values: Sequence[Values], count: float, halvings: int = 0) -> GridRule | None:
     """The coarsest grid that the next one confirms at all of `values`, for a likelihood of `count` rows."""
     rule = grid_rule(density, halvings, values[0])
-    known = rule and rule.over(values)
-    while rule is not None and halvings < _MAX_HALVINGS:
-        halvings += 1
-        finer = grid_rule(density, halvings, values[0])
-        if finer is None:
-            return None
-        found = finer.over(values)
-        with np.errstate(invalid="ignore"):
-            if count * np.abs(found - known).mean(1).max() < _TOLERANCE:
-                return rule
-        rule, known = finer, found
-    return None
+    return rule and rule.suited(values, count)
 
 
-def pointwise(rule: Rule, x: Array, values: Values) -> Array:
-    """The normalized log density of each row."""
-    density: Conditional = rule.density.at(values)
-    return density.log_density(x) - rule.log_normalizer(values)
+def _agree(known: np.ndarray, found: np.ndarray, count: float) -> bool:
+    """Of log Z at several values, on the first axis."""
+    # With many rows the posterior is so narrow that most of an error is the same throughout it.
+    count = min(count, 100 * count**0.5)
+    with np.errstate(invalid="ignore"):
+        errors = found - known
+        # Errors of either sign, as around a kink, mostly cancel over rows.
+        total = np.abs(errors.mean(1)) + np.linalg.norm(errors, axis=1) / errors.shape[1] * (errors.shape[1] > 1)
+        return bool(count * total.max() < _TOLERANCE)
 
 
-def exact_rule(density: Conditional | None, values: Sequence[Values], rows: float, halvings: int = 0) -> Rule | None:
-    """A rule that needs no draws, if there is one."""
-    if density is None:
-        return None
-    return Known(density) if density.normalized else find_rule(density, values, rows, halvings)
+def _pruned(rule: Sum, shares: np.ndarray, count: float) -> Sum:
+    """The nodes that hold all but a negligible mass, and a few far ones, which rule out improper densities."""
+    order = np.argsort(-shares, 0, stable=True)
+    tails = np.take_along_axis(shares, order, 0)[::-1].cumsum(0).mean(1)
+    kept = int((tails > 1e-3 * _TOLERANCE / count).sum())
+    far = np.linspace(kept, len(order) - 1, min(len(order) - kept, 2 + kept // 16)).astype(int)
+    pruned = Sum(rule.density, rule.grid.take(order[np.r_[:kept, far]]))
+    pruned.source = f"cut to {len(pruned.points):,} where the density lies"
+    return pruned
 
 
-def require_shared(density: Conditional | None, block: Block) -> Conditional:
-    if density is None or density.batch_shape:
-        raise ScoreMatchingError(
-            f"{block.label} has a density for each row, from covariates or masks, whose normalizers are too large to "
-            "sum or integrate, or do not exist. That takes rows of one or two continuous values, or few discrete "
-            "states. Use the calibrated answer without refine=True, and sm.compare."
-        )
-    return density
+def _median(values: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """The node of each column's weighted median, with shape (1, columns)."""
+    order = np.argsort(values, 0)
+    middle = (np.take_along_axis(shares, order, 0).cumsum(0) < shares.sum(0) / 2).sum(0, keepdims=True)
+    return np.take_along_axis(order, middle, 0)

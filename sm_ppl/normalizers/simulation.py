@@ -1,26 +1,19 @@
 """Normalizing constants from draws."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import stats
 from scipy.special import logsumexp, softmax
 
-from sm_ppl.backends import Array, Values
-from sm_ppl.normalizers.quadrature import Rule, find_rule, grid_rule
+from sm_ppl.backends import Values
+from sm_ppl.normalizers.quadrature import find_rule, grid_rule
+from sm_ppl.normalizers.rules import GROUPS, Random, is_tame
 from sm_ppl.samplers.reference import Reference
-from sm_ppl.samplers.tempering import TemperedChains, effective_size
+from sm_ppl.samplers.tempering import TemperedChains
 from sm_ppl.supports.grids import Grid
 from sm_ppl.tracing.conditional import Conditional
 from sm_ppl.tracing.tails import require_normalizable
-
-GROUPS = 16
-
-LEAST_EFFECTIVE_SHARE = 0.05
-"""The share of its draws that a rule must keep at each point where it is used."""
-
-MAX_PARETO_K = 0.7
-"""Past this tail shape an importance estimate is unreliable, by the rule that ArviZ applies too."""
 
 _MAX_PROPOSALS = 4_000_000
 
@@ -47,7 +40,7 @@ def log_normalizer(density: Conditional, rng: np.random.Generator, wanted: float
     # A lone example says nothing of where the mass lies, so the grid starts fine.
     halvings = 4 if density.block.width == 1 and not density.batch_shape else 1
     rule = find_rule(density, [{}], 2000, halvings)
-    if rule and (finer := grid_rule(density, (rule.halvings or 0) + 1, {})):
+    if rule and (finer := grid_rule(density, rule.halvings + 1, {})):
         value = finer.over([{}])[0]
         return LogNormalizer(value, np.abs(value - rule.over([{}])[0]) + 1e-12, "grid")
     tempered = TemperedChains(density, density.backend, rng)
@@ -76,32 +69,18 @@ def _average(logs: np.ndarray, method: str) -> LogNormalizer:
     return LogNormalizer(logsumexp(logs, 0) - np.log(len(logs)), error, method)
 
 
-def effective_share(log_weights: np.ndarray) -> float:
-    """Kish's effective sample size, as a share of the draws."""
-    return float(np.nan_to_num(effective_size(log_weights) / len(log_weights)))
+class Drawn(Random):
+    """Z relative to its value where the draws were made, for one shared density (Geyer and Thompson, 1992)."""
 
+    relative = True
 
-def is_tame(log_weights: np.ndarray, least: float) -> bool:
-    """Whether importance weights keep a share `least` of the draws, and have a Pareto k that is low enough."""
-    if not effective_share(log_weights) >= least:
-        return False
-    tail = np.sort(softmax(log_weights))[-int(3 * len(log_weights) ** 0.5) :] * len(log_weights)
-    # A tail that holds almost nothing is harmless whatever its shape, and ties have none.
-    if tail[-1] < 0.002 * len(log_weights) or len(np.unique(tail)) < 10:
-        return True
-    return bool(stats.genpareto.fit(tail[tail > tail[0]] - tail[0], floc=0)[0] < MAX_PARETO_K)
+    def __init__(self, density: Conditional, values: Values, count: int, rng: np.random.Generator) -> None:
+        here = density.at(values)
+        require_normalizable(here)
+        tempered, count = TemperedChains(here, density.backend, rng), GROUPS * -(-count // GROUPS)
+        points = tempered.space.rows(np.concatenate(tempered.draw(GROUPS, count // GROUPS)))
+        super().__init__(density, Grid(points, -density.tabulate(values, points) - np.log(count)), count, rng)
+        self.source = f"from {count:,} draws of the fitted density"
 
-
-def drawn_rule(density: Conditional, values: Values, count: int, rng: np.random.Generator) -> Rule:
-    """Z relative to its value at `values`, from draws of one shared density, in independent groups."""
-    here, backend = density.at(values), density.backend
-    require_normalizable(here)
-    tempered = TemperedChains(here, backend, rng)
-    points = tempered.space.rows(np.concatenate(tempered.draw(GROUPS, -(-count // GROUPS))))
-    log_densities = backend.on_numpy(backend.compile(here.log_density))(points)
-    return Rule(density, Grid(points, -log_densities - np.log(len(points))))
-
-
-def by_group(rule: Rule, values: Values) -> Array:
-    """A drawn rule's log Z from each group alone."""
-    return rule.backend.logsumexp(rule.log_terms(values).reshape(GROUPS, -1)) + float(np.log(GROUPS))
+    def redrawn(self, values: Sequence[Values], count: int) -> "Drawn":
+        return Drawn(self.density, values[0], count, self.rng)

@@ -128,6 +128,10 @@ class Objective(ABC):
         """Why this objective is not valid on a support of its kind, and which to use, if it is not."""
         return None
 
+    def suited(self, scales: Scales) -> "Objective":
+        """This objective, for columns with these NumPy scales."""
+        return self
+
     def weights(self, density: Frozen, x: Array) -> Array:
         """The weight of each entry of the data."""
         return density.backend.xp.ones_like(x)

@@ -11,6 +11,7 @@ from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.objectives.base import Frozen, Objective
 from sm_ppl.objectives.exact import Exact
 from sm_ppl.objectives.pseudo_likelihood import PseudoLikelihood
+from sm_ppl.supports import Scales
 
 
 def choose_objective(objective: Objective | None, block: Layout) -> Objective:
@@ -49,6 +50,9 @@ class Mixed(Objective):
 
     def __repr__(self) -> str:
         return f"{self.smooth} + {self.stepped}"
+
+    def suited(self, scales: Scales) -> "Mixed":
+        return Mixed(self.smooth, self.stepped.suited(scales.map(lambda each: each[self.columns])), self.columns)
 
     def weights(self, density: Frozen, x: Array) -> Array:
         return self.smooth.weights(*density.restrict(x, ~self.columns))

@@ -1,5 +1,7 @@
 """The discrete Fisher divergence of Matsubara, Knoblauch, Briol and Oates."""
 
+import numpy as np
+
 from sm_ppl.backends import Array, Backend
 from sm_ppl.objectives.neighbours import Neighbourly
 from sm_ppl.supports import Integers
@@ -13,7 +15,7 @@ class DiscreteFisher(Neighbourly):
 
     convex = False
 
-    def neighbours(self, backend: Backend, support: Integers, x: Array) -> tuple[Array, Array]:
+    def neighbours(self, backend: Backend, support: Integers, x: Array, spread: np.ndarray) -> tuple[Array, Array]:
         values, exists = support.adjacent(backend, x)
         return values[None], exists[None]
 

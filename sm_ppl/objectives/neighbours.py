@@ -2,13 +2,14 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
+from copy import copy
 from math import prod
 
 import numpy as np
 
 from sm_ppl.backends import Array, Backend
 from sm_ppl.objectives.base import Frozen, Objective
-from sm_ppl.supports import Integers
+from sm_ppl.supports import Integers, Scales
 from sm_ppl.supports.product import pieces_of
 
 
@@ -20,9 +21,15 @@ class Neighbourly(Objective):
 
     quadratic = False
     discrete = True
+    _spread: np.ndarray | None = None
 
-    def neighbours(self, backend: Backend, support: Integers, x: Array) -> tuple[Array, Array]:
-        return support.neighbours(backend, x)
+    def suited(self, scales: Scales) -> "Neighbourly":
+        other = copy(self)
+        other._spread = scales.spread
+        return other
+
+    def neighbours(self, backend: Backend, support: Integers, x: Array, spread: np.ndarray) -> tuple[Array, Array]:
+        return support.neighbours(backend, x, spread)
 
     @abstractmethod
     def penalty(self, backend: Backend, ratios: Array, exists: Array) -> Array:
@@ -54,7 +61,8 @@ class Neighbourly(Objective):
 
     def _pieces(self, density: Frozen, x: Array) -> Iterator[tuple[Array, ...]]:
         for support, columns in pieces_of(density.support, x.shape[1]):
-            found = self.neighbours(density.backend, support, x[:, np.array(columns)])
+            spread = np.zeros(len(columns)) if self._spread is None else self._spread[np.array(columns)]
+            found = self.neighbours(density.backend, support, x[:, np.array(columns)], spread)
             yield np.array(columns), *(density.backend.xp.permute_dims(each, (2, 3, 0, 1)) for each in found)
 
     def _split(self, density: Frozen, x: Array, *arrays: Array) -> Iterator[tuple[Array, ...]]:

@@ -9,6 +9,7 @@ class PseudoLikelihood(Neighbourly):
 
     It is the default for discrete data: never negative, and convex for an exponential family. A coordinate
     with more than 32 states, such as a count, is also conditioned on lying in each run of four that holds it.
+    Where counts spread widely, so are runs with longer steps.
     """
 
     def penalty(self, backend: Backend, ratios: Array, exists: Array) -> Array:

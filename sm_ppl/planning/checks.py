@@ -1,7 +1,7 @@
 """A model's terms, once its data and its densities have passed the checks that need no estimate."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -9,20 +9,21 @@ from sm_ppl.backends import Array, Function
 from sm_ppl.backends.linalg import BUDGET
 from sm_ppl.data.batches import BATCH_ROWS, Data
 from sm_ppl.densities.base import Layout
-from sm_ppl.errors import ScoreMatchingError
+from sm_ppl.errors import ScoreMatchingError, Unscorable
 from sm_ppl.estimation.dependence import Independent
 from sm_ppl.estimation.function import EstimatingFunction
 from sm_ppl.estimation.reading import Reader, Samples
 from sm_ppl.estimation.terms import ModelTerm
 from sm_ppl.objectives import Denoising, choose_objective
 from sm_ppl.objectives.weights import require_enough_weight
+from sm_ppl.planning.edges import require_no_pile
 from sm_ppl.planning.options import Options, generator
 from sm_ppl.planning.smoothness import Smoothness, require_gradient
 from sm_ppl.shortcuts import agree
 from sm_ppl.tracing.blocks import Block
 from sm_ppl.tracing.program import Program, Run
 from sm_ppl.tracing.structure import Structure
-from sm_ppl.tracing.validation import require_finite_loss, require_valid_rows
+from sm_ppl.tracing.validation import require_finite_loss, require_radians, require_valid_rows
 
 
 def make_terms(
@@ -41,9 +42,12 @@ def make_terms(
         x = _typical_rows(run, block)
         # Noise gives even a constant column a density.
         require_variation(block, x, isinstance(objective, Denoising) and x.shape[1] > 1)
+        require_radians(block, x)
+        if objective.uses_scales:  # A weight of the user's own says what is to be made of the edge.
+            require_no_pile(backend, block, x)
         average = partial(_average, reader, index) if data.rows else lambda function, x=x: function(x).mean(0)
         scales = block.support.scales(backend, x, objective.robust, average)
-        terms.append(ModelTerm(run, block, objective, scales, reader.held[index]))
+        terms.append(ModelTerm(run, block, objective.suited(scales), scales, reader.held[index]))
     return terms, reader
 
 
@@ -55,10 +59,14 @@ def trainable_terms(
     run = program.at(backend.array(point))
     terms, reader = make_terms(run, structure, options, data)
     for term in terms:
-        Checks(term, point).smoothness.check_far(point)
+        checks = Checks(term, point)
+        checks.require_scorable(point)
+        checks.smoothness.check_far(point)
+        checks.require_resolved(point)
         require_finite_loss(run, term.block, ~np.isfinite(term.row_losses(run)))
     held = reader.over(Data(backend))
-    require_gradient(EstimatingFunction(terms, held, Independent(held)), point)
+    function = EstimatingFunction(terms, held, Independent(held))
+    require_gradient(function.value_and_grad, [point], function.label)
     return terms, reader
 
 
@@ -120,22 +128,32 @@ class Checks:
 
     def __init__(self, term: ModelTerm, point: np.ndarray) -> None:
         self.term, self.smoothness = term, Smoothness(term)
-        backend, block, sample = term.backend, term.block, term.sample
-        self.x, self.count = map(backend.numpy, block.rows(term.run))
-
-        def features(point: Array, x: Array) -> Array:
-            return term.raw_features(term.program.at(point), sample._replace(x=x))
-
-        self._features = backend.on_numpy(backend.compile(features))
-        with term.program.explaining(block.label):
-            self._features(point, self.x)
-        self._deepest = np.zeros(len(self.x), bool)
-        if self.smoothness.smooth.any():
-            weights = backend.compile(lambda: term.objective.weights(term.frozen(None, sample), sample.x))()
-            require_enough_weight(block.label, backend.numpy(weights)[self.count > 0], term.objective)
-            self._deepest[backend.numpy(weights).argmax(0)] = True
+        self.x, self.count = map(term.backend.numpy, term.block.rows(term.run))
+        with term.program.explaining(term.block.label):
+            self.smoothness.log_densities(point, self.x)
         self.require_local(term.program.near(point, 1, 0.01))
-        self.smoothness.check(point)
+
+    def is_finite(self, point: np.ndarray) -> bool:
+        """Whether every row has a density there."""
+        return bool(np.isfinite(self.smoothness.log_densities(point, self.x)).all())
+
+    def require_scorable(self, point: np.ndarray) -> None:
+        if self.smoothness.smooth.any():
+            require_enough_weight(self.term.block.label, self._weights[self.count > 0], self.term.objective)
+        with self.term.program.explaining(self.term.block.label):
+            self.smoothness.check(point)
+
+    def require_resolved(self, point: np.ndarray) -> None:
+        self.smoothness.check_resolved(point, (self._weights / np.maximum(self._weights.max(0), 1e-300)).min(1))
+
+    def is_kinked(self) -> bool:
+        point = self.term.program.near(self.term.program.start, 0)
+        try:
+            self.smoothness.check(point)
+            self.smoothness.check_far(point)
+        except Unscorable:
+            return True
+        return False
 
     def require_local(self, point: np.ndarray) -> None:
         """Refuse a term of one row that reads anything but fixed data of its own."""
@@ -146,7 +164,12 @@ class Checks:
                 f"{block.label} has data, a mask or a scale that depends on the parameters. Observe the data as it "
                 "is, and move the parameters into its density."
             )
-        before = self._features(point, self.x)
+        if self.smoothness.has_values and not block.is_partly_masked(run) and self._keeps_rows_apart(point, rng):
+            return
+        # Rows may still share a term that no score sees, and a sum over them has no value for each.
+        with self.term.program.explaining(block.label):
+            before, deepest = self._features(point, self.x), np.zeros(len(self.x), bool)
+        deepest[self._weights.argmax(0)] = self.smoothness.smooth.any()
         tolerance = 1e-9 * (np.median(np.abs(np.nan_to_num(before)), axis=0) + self.term.objective.discrete)
 
         def moves(x: np.ndarray, rows: np.ndarray) -> bool:
@@ -155,7 +178,7 @@ class Checks:
         # The gradient of the total is each row's score only if no row's density reads another row.
         for _ in range(3):
             # Entries on an edge are moved towards the deepest rows, so those stay.
-            fixed = (rng.random(len(self.x)) < 0.5) | self._deepest
+            fixed = (rng.random(len(self.x)) < 0.5) | deepest
             if moves(np.where(fixed[:, None], self.x, rng.permutation(self.x)), fixed):
                 raise ScoreMatchingError(
                     f"{block.label} has rows that are not independent: the density of one reads the others, as "
@@ -169,3 +192,31 @@ class Checks:
                     f"{block.label} has rows with some entries masked, whose loss still reads those entries. A "
                     "missing entry of a coupled row would have to be integrated out. Mask the whole row."
                 )
+
+    def _keeps_rows_apart(self, point: np.ndarray, rng: np.random.Generator) -> bool:
+        """Whether each row's log density stays as it is when other rows are replaced."""
+        log_densities = partial(self.smoothness.log_densities, point)
+        before = log_densities(self.x)
+        for fixed in rng.random((3, len(self.x))) < 0.5:
+            after = log_densities(np.where(fixed[:, None], self.x, rng.permutation(self.x)))
+            if not np.allclose(after[fixed], before[fixed], 1e-13, 0, equal_nan=True):
+                return False
+        return bool(np.isfinite(before).any())
+
+    @cached_property
+    def _features(self) -> Function:
+        term = self.term
+
+        def features(point: Array, x: Array) -> Array:
+            return term.raw_features(term.program.at(point), term.sample._replace(x=x))
+
+        return term.backend.on_numpy(term.backend.compile(features))
+
+    @cached_property
+    def _weights(self) -> np.ndarray:
+        term, sample = self.term, self.term.sample
+        if not self.smoothness.smooth.any():
+            return np.ones_like(self.x)
+        return term.backend.numpy(
+            term.backend.compile(lambda: term.objective.weights(term.frozen(None, sample), sample.x))()
+        )

@@ -6,10 +6,13 @@ import numpy as np
 
 from sm_ppl.backends import Array, Function
 from sm_ppl.backends.linalg import Columns, Spectrum
-from sm_ppl.errors import ScoreMatchingError, listed, warn
+from sm_ppl.errors import listed, warn
 from sm_ppl.estimation.newton import Tick
 from sm_ppl.estimation.sandwich import find_sandwich
+from sm_ppl.planning.likelihood import likelihood_peaks
+from sm_ppl.planning.maximum import checked_peak, degenerate, on_the_edge, peak_covariance
 from sm_ppl.planning.planner import Planner
+from sm_ppl.planning.posteriors import calibrated, confirm
 from sm_ppl.surrogates.posterior import Posterior
 from sm_ppl.tracing.densities import flattened, unflattened
 from sm_ppl.tracing.program import Program
@@ -23,50 +26,53 @@ class Estimate(NamedTuple):
     values: dict[str, np.ndarray]
     stderr: dict[str, np.ndarray]
     calibration: str
+    description: str
 
 
 def estimate(planner: Planner, tick: Tick) -> Estimate:
-    """The minimum of the loss or, where the model has priors or other likelihoods, the posterior's mode."""
+    """The likelihood's peak or the loss's minimum or, with priors or other likelihoods, a posterior's mode."""
+    by_score = _calibrated_mode if planner.has_priors else _minimum
+    return planner.choose(lambda: _peak(planner, tick), lambda: by_score(planner, tick))
+
+
+def _peak(planner: Planner, tick: Tick) -> Estimate:
+    peaks = likelihood_peaks(planner, tick, sampled=False)
+    point, spectrum = checked_peak(peaks, planner.has_priors, lambda: any(each.is_kinked() for each in planner.checks))
+    planner.verify(point[None], peaks)
+    covariance, method = peak_covariance(peaks, point, spectrum, planner.has_priors)
+    peaks.describe(planner.reason)
+    return _constrained(planner.program, point, covariance, spectrum, method, peaks.likelihood.description)
+
+
+def _minimum(planner: Planner, tick: Tick) -> Estimate:
     program, calibration = planner.program, planner.options.calibration
-    sites = program.probe(0).of_kind("latent", "observed", "factor")
-    others = [site for site in sites if site.name not in planner.structure.replaced and site.name not in program.held]
-    if planner.options.refine or others:
-        return _posterior_mode(planner, tick)
-    function, minimum = planner.function, planner.minimum(tick)
+    function, minimum = planner.scorable, planner.minimum(tick)
     if minimum.edge.any():
-        raise ScoreMatchingError(
-            f"The estimate of {program.names(minimum.edge)} is on the edge of its constraint, where standard errors "
-            "do not hold. Relax the constraint, hold it with params=, or give it a prior and use sample_posterior."
-        )
+        raise on_the_edge(program, minimum.edge)
     sandwich = find_sandwich(function, minimum, calibration if isinstance(calibration, str) else "sandwich")
     root, inner, method = sandwich.spectrum.inverse_root, sandwich.covariance, sandwich.method
     if not isinstance(calibration, str):
         inner, method = np.linalg.inv(calibration * root.T @ function.hessian(minimum.point) @ root), f"{calibration:g}"
     source = f"the {method}" if isinstance(calibration, str) else f"the curvature of {method} times the loss"
-    planner.verify(minimum.point[None], f"score matching, with standard errors from {source}")
-    return _constrained(program, minimum.point, root @ inner @ root.T, sandwich.spectrum, method)
+    planner.verify(minimum.point[None])
+    planner.conclude(f"score matching, with standard errors from {source}", minimum.point)
+    return _constrained(program, minimum.point, root @ inner @ root.T, sandwich.spectrum, method, function.description)
 
 
-def _posterior_mode(planner: Planner, tick: Tick) -> Estimate:
-    def find(posterior: Posterior) -> tuple[tuple[np.ndarray, Spectrum], np.ndarray]:
-        mode = posterior.mode(tick, 1e-16, 100)
-        spectrum = Spectrum.of(np.nan_to_num(posterior.hessian(mode.point)))
-        if not mode.converged or mode.edge.any() or not spectrum.is_positive:
-            raise ScoreMatchingError(
-                f"The posterior of {planner.program.names(mode.edge if mode.edge.any() else None)} has a degenerate "
-                "mode: on the edge of a support, at a kink of a prior or in the neck of a hierarchy. Use "
-                "sample_posterior."
-            )
-        return (mode.point, spectrum), mode.point[None]
-
-    (point, spectrum), surrogate = Posterior(planner.structure, planner.surrogate(tick), jacobian=False).settle(find)
-    planner.verify(point[None], surrogate.summary)
-    root = spectrum.inverse_root
-    return _constrained(planner.program, point, root @ root.T, spectrum, surrogate.method)
+def _calibrated_mode(planner: Planner, tick: Tick) -> Estimate:
+    surrogate = calibrated(planner, tick)
+    posterior = Posterior(planner.structure, surrogate, jacobian=False)
+    mode = posterior.mode(tick, 1e-16, 100)
+    spectrum = Spectrum.of(np.nan_to_num(posterior.hessian(mode.point)))
+    if not mode.converged or mode.edge.any() or not spectrum.is_positive:
+        raise degenerate(planner.program, mode.edge)
+    confirm(planner, surrogate, mode.point[None])
+    root, description = spectrum.inverse_root, planner.function.description
+    return _constrained(planner.program, mode.point, root @ root.T, spectrum, surrogate.method, description)
 
 
 def _constrained(
-    program: Program, point: np.ndarray, covariance: np.ndarray, spectrum: Spectrum, method: str
+    program: Program, point: np.ndarray, covariance: np.ndarray, spectrum: Spectrum, method: str, description: str
 ) -> Estimate:
     """The delta method. An entry that moves along a direction of zero curvature has an infinite error."""
     backend, like = program.backend, program.probe(0).values
@@ -80,7 +86,7 @@ def _constrained(
     stderr = unflattened(errors, like)
     if unseen := [name for name, error in stderr.items() if np.isinf(error).any()]:
         warn(
-            f"The score does not identify {listed(unseen)}: an offset, or entries that only matter in "
+            f"The data does not identify {listed(unseen)}: an offset, or entries that only matter in "
             "combination. Their standard errors are infinite, and their estimates arbitrary."
         )
-    return Estimate(point, covariance, unflattened(values, like), stderr, method)
+    return Estimate(point, covariance, unflattened(values, like), stderr, method, description)

@@ -13,6 +13,7 @@ from sm_ppl.estimation.minimum import best_minimum, local_minima, over_all_rows
 from sm_ppl.estimation.newton import Minimum, Tick
 from sm_ppl.estimation.terms import ModelTerm
 from sm_ppl.planning.checks import Checks
+from sm_ppl.planning.edges import require_harmless_zeros
 
 _FEW_SCORES = 5
 """The effective number of rows whose scores must move with a parameter that moves many rows' densities."""
@@ -21,9 +22,9 @@ _MANY_DENSITIES = 10
 """How many times more rows' densities than scores a parameter moves, if it only weighs separated modes."""
 
 
-def checked_minimum(function: EstimatingFunction, checks: Sequence[Checks], tick: Tick) -> Minimum:
+def checked_minimum(function: EstimatingFunction, checks: Sequence[Checks], tick: Tick, search: bool) -> Minimum:
     pilot, program = function.pilot, function.program
-    found = local_minima(pilot, tick)
+    found = local_minima(pilot, tick, search)
     minimum = best_minimum(pilot, found)
     # A parameter that ran off may have taken the evidence with it.
     last = minimum or min(found, key=lambda each: np.nan_to_num(each.value, nan=np.inf))
@@ -39,8 +40,10 @@ def checked_minimum(function: EstimatingFunction, checks: Sequence[Checks], tick
             smoothness.check_far(start)
         if minimum is not None:
             smoothness.check_reach(point)
+            each.require_resolved(point)
     _require_mode_weights(pilot, last.point)
     if minimum is not None:
+        require_harmless_zeros(pilot, minimum.point)
         return minimum if pilot is function else over_all_rows(function, minimum.point, tick)
     loose = np.any([each.loose for each in found], axis=0)
     if loose.any():
@@ -76,9 +79,8 @@ def _require_mode_weights(function: EstimatingFunction, point: np.ndarray) -> No
     if (blind := (scores < _FEW_SCORES) & (densities > _MANY_DENSITIES * np.maximum(scores, 2))).any():
         raise Uncalibrated(
             f"{function.label}: the score does not identify {program.names(blind)}, which sets the relative "
-            "weight of separated modes with almost no data between them. Pass refine=True, or hold it with "
-            "params=.",
-            start=np.where(blind, program.start, point),
+            "weight of separated modes with almost no data between them. Use the likelihood, as the defaults do, "
+            "or hold it with params=."
         )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from sm_ppl.errors import ScoreMatchingError
+from sm_ppl.errors import ScoreMatchingError, require_choice
 from sm_ppl.objectives import Objective
 from sm_ppl.tracing.structure import Selection
 
@@ -22,7 +22,7 @@ class Options:
     params: Mapping[str, Any] | None = None
     clusters: Any = None
     calibration: str | float = "auto"
-    refine: bool = False
+    refine: bool | str = "auto"
     model_kwargs: Mapping[str, Any] | None = None
     seed: int | None = 0
     progress: bool | None = None
@@ -36,6 +36,15 @@ class Options:
                 f"calibration={calibration!r} is not valid: pass 'auto', 'sandwich', 'temperature' or a positive "
                 "number."
             )
+        require_choice("refine", self.refine, ("auto", True, False))
+        object.__setattr__(self, "refine", "auto" if isinstance(self.refine, str) else bool(self.refine))
+
+    @property
+    def asks_for_score_matching(self) -> str | None:
+        """How the user did so, to follow "because", if they did."""
+        named = {"objective=": self.objective is not None, "calibration=": self.calibration != "auto"}
+        keywords = [name for name, given in named.items() if given] if self.refine == "auto" else []
+        return next((f"{name} asks for it" for name in keywords + ["refine=False"] * (not self.refine)), None)
 
 
 def generator(seed: int | None) -> np.random.Generator:

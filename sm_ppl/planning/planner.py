@@ -1,6 +1,7 @@
 """The route from a model and its data to an answer."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeVar
@@ -8,39 +9,30 @@ from typing import Any, TypeVar
 import numpy as np
 
 from sm_ppl.data.batches import MAX_HELD_NUMBERS, Data
-from sm_ppl.errors import ScoreMatchingError, Uncalibrated, require_choice
+from sm_ppl.errors import ScoreMatchingError, Unreachable, require_choice, warn
 from sm_ppl.estimation.dependence import Clusters, Independent, row_units
 from sm_ppl.estimation.function import EstimatingFunction
-from sm_ppl.estimation.meat import FEW_ROWS
-from sm_ppl.estimation.minimum import pilot_is_typical
 from sm_ppl.estimation.newton import Minimum, Tick
-from sm_ppl.estimation.reduction import LinearTerm, reduce_terms
-from sm_ppl.estimation.sandwich import find_sandwich
+from sm_ppl.estimation.reduction import LinearTerm, linear_terms, reduce_terms
+from sm_ppl.objectives import Denoising
 from sm_ppl.planning.checks import Checks, make_terms
 from sm_ppl.planning.identification import checked_minimum
+from sm_ppl.planning.mass import Unchecked, find_misplaced
 from sm_ppl.planning.options import Options, generator
+from sm_ppl.planning.peaks import Peaks
 from sm_ppl.planning.smoothness import require_gradient
 from sm_ppl.planning.verification import verify_batches, verify_family
 from sm_ppl.shortcuts import Failed, Plan, Shortcut
-from sm_ppl.surrogates.adjusted import Adjusted
-from sm_ppl.surrogates.base import Surrogate, Tempered
-from sm_ppl.surrogates.likelihood import Likelihood
-from sm_ppl.surrogates.posterior import Posterior
-from sm_ppl.surrogates.refine import by_draws
 from sm_ppl.tracing.failures import explaining
 from sm_ppl.tracing.host import Host
 from sm_ppl.tracing.program import Program, Run
 from sm_ppl.tracing.structure import find_structure
+from sm_ppl.tracing.tails import find_flaw
 from sm_ppl.tracing.validation import require_all_rows
 
 MAX_PARAMETERS = 2000
 MAX_GRADIENTS = 500_000_000
 """The most rows that are held at once, or clusters, times parameters."""
-
-_CHEAP_LIKELIHOOD = 300_000
-"""The terms in its normalizers below which the likelihood replaces a sandwich that rests on a few rows."""
-
-_LAPLACE_DRAWS = 4
 
 Result = TypeVar("Result")
 Bind = Callable[[Any, Any], Program]
@@ -81,14 +73,19 @@ def planned(data: Data, bind: Bind, options: Options, work: Callable[["Planner"]
 
 
 class Planner:
-    """Chooses how a program is estimated and what stands in for its likelihood, and verifies each choice.
+    """Chooses between the likelihood and score matching, and verifies each choice at the answer.
 
     Parameters
     ----------
     data, bind : optional
         Long data, where the program is bound to its pilot sample, and how to bind the model to all of it.
     kept : list of ndarray, optional
-        For each block, which of its rows to use.
+        For each block, which of its rows to use, in a refit that starts from the estimate of all of them.
+
+    Attributes
+    ----------
+    reason : str
+        Why the estimator was chosen, to follow "because".
     """
 
     def __init__(
@@ -99,10 +96,12 @@ class Planner:
         bind: Bind | None = None,
         kept: Sequence[np.ndarray] | None = None,
     ) -> None:
-        self.program, self.options, self.data, self._bind, self._kept = program, options, data, bind, kept
+        self.program, self.options, self.data, self._bind, self.kept = program, options, data, bind, kept
         self.backend, self.plan, self.rng = program.backend, program.backend.plan, generator(options.seed)
         self.structure = find_structure(program, *options.selection)
         self.checks: list[Checks] = []
+        by_likelihood = "refine=True asks for it" if options.refine is True else "Z is within reach"
+        self.reason = options.asks_for_score_matching or by_likelihood
 
     @cached_property
     def whole(self) -> Program | None:
@@ -112,11 +111,16 @@ class Planner:
         return self._bind(*self.data.whole()) if self.data.fits_in_memory else None
 
     @cached_property
+    def has_priors(self) -> bool:
+        """Whether the model has a prior or another likelihood."""
+        sites = self.program.probe(0).of_kind("latent", "observed", "factor")
+        return any(site.name not in self.structure.replaced and site.name not in self.program.held for site in sites)
+
+    @cached_property
     def function(self) -> EstimatingFunction:
+        """That of score matching as it stands, whose rows, checks and proofs the likelihood shares."""
         program, clusters, data = self.program, self.options.clusters, self.data or Data(self.backend)
         run, point = program.probe(0), program.near(program.start, 0)
-        if self.options.refine:
-            self._require_all_rows("the likelihood takes all the rows at once")
         require_estimable(run)
         units = row_units(run, self.structure.blocks, clusters, data.rows if clusters is not None else 0)
         count = max(each.max() for each in units) + 1 if self.data else sum(map(len, units))
@@ -126,109 +130,104 @@ class Planner:
                 f"calibration take at most {MAX_PARAMETERS:,} parameters, and {MAX_GRADIENTS:,} rows times "
                 "parameters. Train it with SVI and ScoreMatchingLoss."
             )
-        terms, reader = make_terms(run, self.structure, self.options, data, self._kept)
+        terms, reader = make_terms(run, self.structure, self.options, data, self.kept)
         self.checks = [Checks(term, point) for term in terms]
-        terms = reduce_terms(terms, self.data is not None)
         dependence = Independent(reader) if clusters is None else Clusters(reader, clusters)
         held = reader.over(Data(self.backend))
-        pilot = EstimatingFunction(terms, held, Independent(held) if self.data else dependence)
-        require_gradient(pilot, point)
+        pilot = EstimatingFunction(linear_terms(terms), held, Independent(held) if self.data else dependence)
         return pilot.over(reader, dependence) if self.data else pilot
 
-    def minimum(self, tick: Tick) -> Minimum:
-        return checked_minimum(self.function, self.checks, tick)
+    @cached_property
+    def reduced(self) -> EstimatingFunction:
+        """The fastest equivalent of the pilot of `function`."""
+        pilot = self.function.pilot
+        return EstimatingFunction(reduce_terms(pilot.terms, self.data is not None), pilot.reader, pilot.dependence)
 
-    def surrogate(self, tick: Tick) -> Surrogate:
-        """What stands in for the scored sites' log likelihood."""
-        function, calibration = self.function, self.options.calibration
-        if self.options.refine:
-            return self._refined(tick)
-        if not isinstance(calibration, str):
-            return self._tempered(float(calibration))
-        # The likelihood assumes independent rows, and would override an objective that the user chose.
-        may_sum = calibration == "auto" and self.options.objective is None and self.options.clusters is None
+    @cached_property
+    def scorable(self) -> EstimatingFunction:
+        """`reduced` on all the rows, once it has passed the checks that only score matching needs."""
+        function, point = self.function, self.program.near(self.program.start, 0)
+        for checks in self.checks:
+            checks.require_scorable(point)
+        require_gradient(self.reduced.value_and_grad, [point], function.label)
+        return self.reduced.over(function.reader, function.dependence) if self.data else self.reduced
 
-        def likelihood(start: np.ndarray | None, reason: str) -> Likelihood | None:
-            if not may_sum or (self.data and not self.data.fits_in_memory):
-                return None
-            self._require_all_rows(reason)
-            return Likelihood.by_grid(function, start, reason)
-
-        rows = max(sum(function.rows), sum(len(term.sample.x) for term in function.terms))
-        scarce = rows <= FEW_ROWS * len(self.program.start)
-        if scarce and (exact := likelihood(None, "there are few rows for each parameter")):
-            return exact
+    def choose(self, by_likelihood: Callable[[], Result], by_score: Callable[[], Result]) -> Result:
+        """The likelihood's answer wherever it is wanted and within reach, and otherwise that of score matching."""
+        if self.options.asks_for_score_matching:
+            return by_score()
         try:
-            sandwich = find_sandwich(function, self.minimum(tick), calibration)
-        except Uncalibrated as error:
-            if not scarce and (exact := likelihood(error.start, "score matching has no usable standard errors")):
-                return exact
-            if error.temperature is None:
+            if self.options.clusters is not None and self.has_priors:
+                reason = "its posterior would take the rows for independent, and clusters= says that they are not"
+                raise Unreachable(self.function.label, reason, "Leave out refine=True, or the priors.")
+            return by_likelihood()
+        except Unreachable as failure:
+            if self.options.refine is True:
                 raise
-            return self._tempered(error.temperature, "temperature")
-        if sandwich.freedom < FEW_ROWS and not scarce:
-            exact = likelihood(None, "a few rows carry all the information on some parameter")
-            if exact and exact.cost < _CHEAP_LIKELIHOOD:
-                return exact
-        if function.absorbed or function.pilot is function:
-            return Adjusted(function, sandwich)
-        if not pilot_is_typical(function, sandwich.anchor):
-            self._require_all_rows("some parameter rests on too few rows for a sample of them to show it")
-        return Adjusted(function.pilot, sandwich.whitening(function.pilot.gram(sandwich.anchor).matrix))
+            self.reason, unreachable = f"the likelihood is out of reach: {failure.reason}", failure
+        try:
+            return by_score()
+        except ScoreMatchingError as error:
+            error.args = (f"{error}\n{unreachable}",)
+            raise
 
-    def settled(self, tick: Tick) -> Surrogate:
-        """`surrogate`, verified across the Laplace approximation, for inference that the host will run itself."""
-        surrogate = self.surrogate(tick)
-        points = surrogate.start[None]
-        if self.data or isinstance(surrogate, Likelihood):
+    def minimum(self, tick: Tick) -> Minimum:
+        """That of score matching."""
+        return checked_minimum(self.scorable, self.checks, tick, self.kept is None)
 
-            def spread(posterior: Posterior) -> tuple[np.ndarray, np.ndarray]:
-                centre, root = posterior.laplace(self.rng)
-                points = np.vstack([centre, centre + self.rng.standard_normal((_LAPLACE_DRAWS, len(centre))) @ root.T])
-                return points, points
-
-            points, surrogate = Posterior(self.structure, surrogate, jacobian=True).settle(spread)
-        self.verify(points, surrogate.summary)
-        return surrogate
-
-    def verify(self, points: np.ndarray, estimator: str) -> None:
+    def verify(self, points: np.ndarray, peaks: Peaks | None = None) -> None:
         """Confirm at the answer, its most central point first, all that was assumed at the start."""
-        function, whole = self.function, self.whole
+        function, whole = self.function if peaks else self.scorable, self.whole
         self.structure.require_same(self.program.at(self.backend.array(points[0])))
         for checks in self.checks:
             checks.require_local(points[0])
+            if peaks:
+                checks.smoothness.check_period(points[0])
+                checks.smoothness.check_reach(points[0])
         for term in function.terms:
-            if isinstance(term, LinearTerm) and term.family.standalone:
+            if isinstance(term, LinearTerm) and term.family.standalone and not peaks:
                 verify_family(term, points)
         if self.data:
             if whole and whole.parameters != self.program.parameters:
                 raise Failed(Shortcut.BATCHES, "the model's parameters depend on which rows it is given")
             verify_batches(function.reader, self.structure, points[:3], whole)
-        self.plan.note(function.label, estimator)
+        if peaks:
+            peaks.likelihood.verify(points)
 
-    def _require_all_rows(self, reason: str) -> None:
+    def conclude(self, estimator: str, *answers: np.ndarray) -> None:
+        """Note a score-matching answer in the plan, and check that it has its mass where the rows are.
+
+        It passes if any of the `answers` does, since a prior may pull one away from the rows and hold another in.
+        """
+        self.plan.note(self.function.label, f"{estimator}, because {self.reason}")
+        if self.kept is not None or isinstance(self.options.objective, Denoising):
+            return
+        try:
+            found = self._misplaced(answers[0])
+        except Unchecked as reason:
+            self.plan.note("The fitted mass", f"not checked against the rows, because {reason}")
+            return
+        with suppress(Unchecked):
+            found = found if found and all(map(self._misplaced, answers[1:])) else None
+        self.plan.note("The fitted mass", "away from the rows" if found else "checked to lie where the rows do")
+        if found and not self.options.asks_for_score_matching:
+            raise ScoreMatchingError(
+                f"{found} Score matching did not see it. Pass refine=False to have that fit anyway."
+            )
+        if found:
+            warn(f"{found} Score matching does not see that. The likelihood does, and is what the defaults use.")
+
+    def require_all_rows(self, reason: str) -> None:
         if self.data:
             raise Failed(Shortcut.BATCHES, reason)
 
-    def _tempered(self, weight: float, method: str | None = None) -> Tempered:
-        if not self.function.absorbed:
-            self._require_all_rows("a multiple of this loss takes all the rows at each step")
-        return Tempered(self.function, weight, method)
-
-    def _refined(self, tick: Tick) -> Likelihood:
-        if self.options.clusters is not None:
-            raise ScoreMatchingError("refine=True uses the likelihood of independent rows, so it takes no clusters=.")
-        try:
-            minimum = self.minimum(tick)
-            start = np.where(minimum.edge, self.program.start, minimum.point)
-        except Uncalibrated as error:
-            start = error.start
-        function, reason = self.function, "refine=True asks for it"
-        # The score-matching estimate may have no normalizer.
-        exact = Likelihood.by_grid(function, start, reason) or Likelihood.by_grid(function, None, reason)
-        return exact or by_draws(
-            function, self.structure, self.program.start if start is None else start, self.rng, tick
-        )
+    def _misplaced(self, point: np.ndarray) -> str | None:
+        run = self.program.at(self.backend.array(point))
+        if flaw := find_flaw(run, self.structure):
+            if self.options.asks_for_score_matching:
+                raise Unchecked("it cannot be normalized")
+            return flaw
+        return next(filter(None, (find_misplaced(run, block, self.rng) for block in self.structure.blocks)), None)
 
 
 def require_estimable(run: Run) -> None:

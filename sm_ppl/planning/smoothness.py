@@ -1,13 +1,14 @@
 """Following a density along lines between rows, to see that its derivatives tell the whole story."""
 
+from collections.abc import Sequence
 from functools import cached_property
+from itertools import product
 from typing import NoReturn
 
 import numpy as np
 
 from sm_ppl.backends import Array, Function
-from sm_ppl.errors import ScoreMatchingError
-from sm_ppl.estimation.function import EstimatingFunction
+from sm_ppl.errors import ScoreMatchingError, Unscorable
 from sm_ppl.estimation.terms import ModelTerm
 
 _SEGMENTS = 512
@@ -16,6 +17,13 @@ _JUMP = 1e-4
 
 _REACH = 0.25
 """How far past the data the density must go on, in spreads of the column."""
+
+_NEAR_ROWS = 40
+"""About how many rows should have a bend within reach, for its curvature to be compared with what they see of it."""
+
+_FEW_IN_BEND = 3
+_MAX_UNSEEN = 0.15
+"""The curvature that may fall between the rows, as a share of what they see."""
 
 _MAX_WRONG_SHARE = 0.2
 """The share of points where finite differences may disagree, as they do by chance near a steep place."""
@@ -37,7 +45,7 @@ class Smoothness:
         """Refuse wrong derivatives, a kink or a jump among the data, and angles without a period."""
         if not self.smooth.any():
             return
-        self._require_period(point)
+        self.check_period(point)
         self._require_derivatives(point)
         if self.term.objective.second_order and np.isfinite(self._kinks(point, self.x, self.shift)).any():
             self._refuse_kink()
@@ -62,26 +70,53 @@ class Smoothness:
         ends = np.stack([x.min(0), x.max(0)]) + np.outer([-_REACH, _REACH], term.scales.spread)
         chosen = self.rng.choice(np.flatnonzero(self.smooth), self.x.shape[:2])[..., None]
         moved = np.where(chosen == np.arange(x.shape[1]), ends[self.rng.integers(2, size=self.x.shape[:2])], self.x)
-        value, slope, _ = self._along(point, moved, self.shift, np.zeros(self.x.shape[:2]))
-        ended = ~(value > -np.inf) if self.has_values else np.isnan(slope)
+        if self.has_values:
+            ended = ~(np.array([self.log_densities(point, rows) for rows in moved]) > -np.inf)
+        else:
+            ended = np.isnan(self._along(point, moved, self.shift, np.zeros(self.x.shape[:2]))[1])
         if (ended := ended & self._inside(moved)).any():
             raise ScoreMatchingError(
                 f"{term.block.label} has no density at {moved[ended][0][:8]}, close to the data and inside its "
                 f"declared support, {term.block.support}. Declare the true one with support=."
             )
 
+    @np.errstate(all="ignore")
+    def check_resolved(self, point: np.ndarray, weights: np.ndarray) -> None:
+        """Refuse a bend so sharp that it falls between the rows, as a kink does. `weights` are the rows' own."""
+        if not (self.smooth.any() and self.term.objective.second_order):
+            return
+        rows, start = self.counts.sum(), np.zeros(self.x.shape[:2])
+        length = min(_NEAR_ROWS / rows, 0.2)
+        (_, slope, curve), (_, end_slope, end_curve) = (
+            self._along(point, self.x, self.shift, start + t) for t in (0, length)
+        )
+        lengths = np.square(self.shift / self.term.scales.spread).sum(-1)
+        weights = weights * self.counts / np.maximum(lengths, 0.1)
+        seen = np.nan_to_num(weights * (np.abs(curve) + np.abs(end_curve)) / 2, posinf=0)
+        unseen = np.nan_to_num(weights * np.abs(end_slope - slope) / length, posinf=0) - seen
+        # A bend that only these few rows fall in is not resolved either.
+        others = np.argsort(-seen.sum(0))[_FEW_IN_BEND:]
+        seen, unseen = seen[:, others], unseen[:, others]
+        if unseen.sum() > max(_MAX_UNSEEN * seen.sum(), 3.5 * np.linalg.norm(unseen)):
+            self._refuse_kink()
+
     def _refuse_kink(self) -> NoReturn:
-        raise ScoreMatchingError(
-            f"{self.term.block.label} has a kink or a jump in its log density, as from abs, relu, clamp or "
-            "where. Second derivatives miss it, so the fit would be wrong. Make it smooth, as with "
-            "sqrt(y * y + eps) or softplus, declare a truncation with support=, or use sm.Denoising."
+        raise Unscorable(
+            f"{self.term.block.label} has a kink or a jump in its log density, as from abs, relu, clamp or where, or a "
+            "bend too sharp for its rows to show. Second derivatives miss it, so score matching would be wrong. Use "
+            "the likelihood, as fit and sample_posterior do by default, or sm.Denoising, or a much smoother density. "
+            "Declare a truncation with support=."
         )
 
-    def _require_period(self, point: np.ndarray) -> None:
+    def check_period(self, point: np.ndarray) -> None:
         period = self.term.block.support.period(self.x.shape[-1])
         if period.any():
             turned, t = self.x + period * self.rng.integers(-1, 2, self.x.shape), np.zeros(self.x.shape[:2])
-            ours, theirs = (self._along(point, x, self.shift, t)[1][:, self.counts] for x in (self.x, turned))
+            if self.has_values:
+                ours, theirs = (self.log_densities(point, x[0])[self.counts] for x in (self.x, turned))
+                ours, theirs = ours - np.median(ours), theirs - np.median(ours)
+            else:
+                ours, theirs = (self._along(point, x, self.shift, t)[1][:, self.counts] for x in (self.x, turned))
             if (np.abs(ours - theirs) > 1e-5 * np.abs(ours).mean()).any():
                 raise ScoreMatchingError(
                     f"{self.term.block.label} is circular, but its density changes when 2 pi is added to an "
@@ -97,7 +132,7 @@ class Smoothness:
         allowed = (0.01 * step + rounding) * (sizes + 0.01 * sizes.mean((0, 1))) + 1e-7 * np.abs(a[:2])
         wrong = (self._residuals(a, b, step) > allowed)[: 1 + self.term.objective.second_order]
         if wrong.any(0)[:, self.counts].mean() > _MAX_WRONG_SHARE:
-            raise ScoreMatchingError(
+            raise Unscorable(
                 f"{self.term.block.label} has derivatives that differ from finite differences. An operation in "
                 "it is not smooth, or has wrong higher derivatives in the framework: detach or stop_gradient, "
                 "rounding, a once-differentiable function, some Bessel functions. Use elementary operations."
@@ -147,6 +182,12 @@ class Smoothness:
         return density.embed(density.support.chart(density.backend, own, density.backend.xp.zeros_like(own)))
 
     @cached_property
+    def log_densities(self) -> Function:
+        """Of a point and a matrix of rows."""
+        term, backend = self.term, self.term.backend
+        return backend.on_numpy(backend.compile(lambda point, x: term.block.log_density(term.program.at(point))(x)))
+
+    @cached_property
     def _along(self) -> Function:
         """The log density and its first two derivatives in t, at ``start + t shift``."""
         term, backend, xp = self.term, self.term.backend, self.term.backend.xp
@@ -165,17 +206,17 @@ class Smoothness:
 
 
 @np.errstate(all="ignore")
-def require_gradient(function: EstimatingFunction, point: np.ndarray) -> None:
-    """A loss can be right while its gradient, a third derivative of the density, is not."""
-    direction = np.random.default_rng(0).normal(size=len(point))
-    value, gradient = function.value_and_grad(point)
-    for step in (1e-5, 1e-8, 1e-11):
-        ahead, behind = (function.value_and_grad(point + sign * step * direction)[0] for sign in (1, -1))
+def require_gradient(value_and_grad: Function, points: Sequence[np.ndarray], label: str) -> None:
+    """A loss can be right while its gradient is not. One good point will do, as others may be lost in rounding."""
+    direction = np.random.default_rng(0).normal(size=len(points[0]))
+    for point, step in product(points, (1e-5, 1e-8, 1e-11)):
+        value, gradient = value_and_grad(point)
+        ahead, behind = (value_and_grad(point + sign * step * direction)[0] for sign in (1, -1))
         error = abs((ahead - behind) / (2 * step) - gradient @ direction)
         if not error > 1e-3 * np.linalg.norm(gradient * direction) + 1e-15 * abs(value) / step:
             return
     raise ScoreMatchingError(
-        f"{function.label}: the loss has a gradient that differs from finite differences. An operation in the model is "
+        f"{label}: the loss has a gradient that differs from finite differences. An operation in the model is "
         "not smooth or has wrong higher derivatives in the framework, as torch's InstanceNorm and detach do. "
         "Use elementary operations."
     )

@@ -14,6 +14,7 @@ from sm_ppl.tracing.host import Host
 from sm_ppl.tracing.network import Network
 
 MIN_PARTICLES, MIN_PARTICLES_BY_ROW = 2000, 250  # Fewer would leave the modes' weights too uncertain.
+_SLOW_LAG = 5  # With a correlation of a half at this lag, fifteen draws are worth one.
 
 
 def sample_density(
@@ -31,7 +32,10 @@ def sample_density(
     host.backend.plan.note("Modes", f"pilot chains found {'separated modes' if tempered.separated else 'no barrier'}")
     if auto and not tempered.separated:
         start = tempered.space.rows(tempered.settled[np.arange(chains) % len(tempered.settled)])
-        return run_chains(host, support, density.log_density, start, settings, rng, tempered.root), method
+        draws = run_chains(host, support, density.log_density, start, settings, rng, tempered.root)
+        if network or method != "nuts" or not _is_slow(draws.positions):
+            return draws, method
+        host.backend.plan.note("Modes", "NUTS seldom crossed a valley that the pilot chains' longer steps did")
     if auto and network and network.trained:
         # Training at one noise level leaves the weights of separated modes arbitrary, so the data sets them.
         if network.data is None:
@@ -47,3 +51,10 @@ def sample_density(
     lp = tempered.log_density(positions).sum(-1).reshape(chains, count)
     found = tempered.space.rows(positions).reshape(chains, count, rows, -1)
     return Draws.of(found, steps, tempered.chains.route, lp=lp), method
+
+
+def _is_slow(positions: np.ndarray) -> bool:
+    """Whether some coordinate, with its tails cut, is still much the same long after."""
+    x = np.clip(positions, *np.quantile(positions, [0.05, 0.95], axis=(0, 1)))
+    x = x - x.mean((0, 1))
+    return bool(((x[:, _SLOW_LAG:] * x[:, :-_SLOW_LAG]).sum((0, 1)) > np.square(x).sum((0, 1)) / 2).any())

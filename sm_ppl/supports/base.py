@@ -1,7 +1,7 @@
 """The contract of a support. Methods take rows flat, with the coordinates on the last axis."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,6 +10,9 @@ from sm_ppl.supports.grids import Grid, line, tensor
 
 ROUNDING = 5e-3
 """How far a norm or a sum may be from one, so that data printed to three decimals is accepted."""
+
+_TIGHT_CORRELATION = 0.9
+"""Past this a grid on two columns follows their principal axes."""
 
 
 class Scales(NamedTuple):
@@ -75,13 +78,25 @@ class Support(ABC):
         """Move the entries where `side` is -1 or 1 to `share` of their distance from that edge."""
         return x
 
-    def grid(self, backend: Backend, x: np.ndarray, halvings: int, local: bool) -> Grid | None:
-        """A quadrature rule for densities that suit the rows `x`, with its spacing halved so many times, or None."""
-        grid = tensor(line(z, halvings, local) for z in self.to_free(x).T)
+    def dimension(self, width: int) -> int:
+        """How many continuous values a row is free to take."""
+        return int((~self.discrete(width)).sum())
+
+    def project(self, xp: Any, x: Array) -> Array:
+        """Put rows that rounding has moved off a curved set back on it."""
+        return x
+
+    def grid(self, backend: Backend, x: np.ndarray, halvings: int, inner: np.ndarray | None) -> Grid | None:
+        """A quadrature rule, as the module `grids` describes them, or None if it would be too large."""
+        z = self.to_free(x)
+        axes = np.eye(z.shape[1])
+        if z.shape[1] == 2 and len(z) > 2 and abs(np.corrcoef(z.T)[0, 1]) > _TIGHT_CORRELATION:
+            axes = np.array([[1, 1], [1, -1]]) * z.std(0)
+        grid = tensor(line(column, halvings, inner) for column in (z @ np.linalg.inv(axes)).T)
         if grid is None:
             return None
-        points, extra = map(backend.numpy, self.from_free(backend, backend.array(grid.points)))
-        return Grid(points, grid.log_weights + extra)
+        points, extra = map(backend.numpy, self.from_free(backend, backend.array(grid.points @ axes)))
+        return Grid(points, grid.log_weights + extra + np.linalg.slogdet(axes)[1])
 
     def scales(self, backend: Backend, x: np.ndarray, robust: bool, average: Function) -> Scales:
         """Each spread is in units that give a Gaussian its standard deviation.

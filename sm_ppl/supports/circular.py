@@ -29,8 +29,8 @@ class Circular(Continuous):
     def period(self, width: int) -> np.ndarray:
         return np.full(width, 2 * np.pi)
 
-    def grid(self, backend: Backend, x: np.ndarray, halvings: int, local: bool) -> Grid | None:
-        return tensor([circle(halvings)] * x.shape[1])
+    def grid(self, backend: Backend, x: np.ndarray, halvings: int, inner: np.ndarray | None) -> Grid | None:
+        return tensor(circle(angles, halvings, inner) for angles in x.T)
 
     def scales(self, backend: Backend, x: np.ndarray, robust: bool, average: Function) -> Scales:
         mean = average(lambda y: np.exp(1j * y))

@@ -6,13 +6,22 @@ import numpy as np
 
 from sm_ppl.backends import Array, Backend
 from sm_ppl.supports.base import Support
-from sm_ppl.supports.grids import MAX_NODES, Grid, tensor
+from sm_ppl.supports.grids import MAX_NODES, Grid, line, runs, tensor
 
 MAX_CATEGORIES = 32
 """With more states than this, a coordinate is compared only with those near it."""
 
 _WINDOW = 4
 """Pairs lose over 20% in efficiency on counts of a few, and runs of four about 10%."""
+
+_STRIDES, _LEAST_STRIDE = (1 / 2, 1 / 16), 8
+"""Longer steps, as shares of a column's spread. Among wide counts, steps of one leave all to the rare smallest rows."""
+
+_MAX_STATES_BY_ROW = 600
+"""With a density for each row, a wider window than this is summed by runs."""
+
+_FIRST_RUNS = 6 * 3 ** np.arange(4)
+"""Edges of runs above the lowest state, so that the first states are summed in full."""
 
 
 @dataclass(frozen=True)
@@ -40,11 +49,28 @@ class Integers(Support):
     def limits(self, width: int) -> np.ndarray:
         return np.outer([self.lower, self.upper], np.ones(width))
 
-    def grid(self, backend: Backend, x: np.ndarray, halvings: int, local: bool) -> Grid | None:
-        def states(column: np.ndarray) -> Grid | None:
-            margin = np.ceil((MAX_CATEGORIES + 4 * column.std()) * 2**halvings)
+    def grid(self, backend: Backend, x: np.ndarray, halvings: int, inner: np.ndarray | None) -> Grid | None:
+        """Every state in a window around the rows or, where those are too many, a few for each run of states."""
+
+        def states(column: np.ndarray) -> Grid:
+            margin, reach = MAX_CATEGORIES + 4 * column.std(), 2.0**halvings
+            window = np.ptp(column) + 2 * margin
+            many = min(window, self.states) > (MAX_NODES / 8 if inner is None else _MAX_STATES_BY_ROW)
+            margin = np.ceil(margin * (reach**4 if many else reach))
             low, high = max(column.min() - margin, self.lower), min(column.max() + margin, self.upper)
-            return Grid.even(np.arange(low, high + 1.0), 1) if high - low < MAX_NODES else None
+            if not many:
+                high = min(high, low + MAX_NODES)
+                near = Grid.of(np.arange(low, high + 1.0), 0.0)
+                # A power law keeps mass far past any window. Runs of growing length sum that.
+                edges = np.minimum(low + (high + 1 - low) * 3.0 ** np.arange(min(6 * halvings, 22) + 1), self.upper + 1)
+                if x.shape[1] > 1 or edges[-1] == edges[0]:
+                    return near
+                return Grid(*map(np.concatenate, zip(near, runs(np.unique(edges)[:, None]), strict=True)))
+            # On a log scale from the lower end, where a density of counts may change at every step.
+            logs = line(np.log(column - low + 1), halvings, None if inner is None else inner / (column - low + 1))
+            inside = np.round(low - 1 + np.exp(np.minimum(logs.points[::2, :, 0], np.log(high - low + 2))))
+            firsts = np.minimum(low + np.r_[0, _FIRST_RUNS], high)[:, None] + 0 * inside[:1]
+            return runs(np.sort(np.r_[firsts, np.maximum(inside, low), high + 1 + 0 * inside[:1]], axis=0))
 
         return tensor(map(states, x.T))
 
@@ -54,15 +80,20 @@ class Integers(Support):
     def near(self, backend: Backend, x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         return np.clip(x + rng.integers(-2, 3, x.shape), self.lower, self.upper)
 
-    def neighbours(self, backend: Backend, x: Array) -> tuple[Array, Array]:
+    def neighbours(self, backend: Backend, x: Array, spread: np.ndarray) -> tuple[Array, Array]:
         """The values that each coordinate is compared with, and whether each exists.
 
         Both have shape ``(sets, size, *x.shape)``. With a coordinate's own value, each set is one block of a
-        partition of the states: all of them where they are few, and otherwise a run of consecutive ones.
+        partition of the states: all of them where they are few, and otherwise a run of equally spaced ones.
+        The spacing is one and, for a column with a wide `spread`, also a share of that.
         """
         if self.states > MAX_CATEGORIES:
             shifts = np.array([[j - i for j in range(_WINDOW) if j != i] for i in range(_WINDOW)], float)
-            return self._existing(backend, x, x + backend.array(shifts.reshape(*shifts.shape, *[1] * x.ndim), x))
+            strides = np.floor(np.outer(_STRIDES, spread))
+            strides = np.r_[[np.ones_like(spread)], np.where(strides < _LEAST_STRIDE, 0, strides)]
+            steps = np.concatenate([shifts[..., None, None] * each for each in strides if each.any()])
+            values, exists = self._existing(backend, x, x + backend.array(steps, x))
+            return values, exists & backend.array(steps != 0, x)
         values = backend.xp.stack([self._wrap(x + shift) for shift in range(1, int(self.states))])[None]
         return values, values >= self.lower
 

@@ -86,8 +86,14 @@ class Product(Continuous):
     def approach(self, x: np.ndarray, side: np.ndarray, share: float) -> np.ndarray:
         return self._merge(np, [s.approach(x[..., c], side[..., c], share) for s, c in self._each()])
 
-    def grid(self, backend: Backend, x: np.ndarray, halvings: int, local: bool) -> Grid | None:
-        grid = tensor(support.grid(backend, x[:, columns], halvings, local) for support, columns in self._each())
+    def dimension(self, width: int) -> int:
+        return sum(support.dimension(len(columns)) for support, columns in self._each())
+
+    def project(self, xp: Any, x: Array) -> Array:
+        return self._merge(xp, [support.project(xp, x[..., columns]) for support, columns in self._each()])
+
+    def grid(self, backend: Backend, x: np.ndarray, halvings: int, inner: np.ndarray | None) -> Grid | None:
+        grid = tensor(support.grid(backend, x[:, columns], halvings, inner) for support, columns in self._each())
         return grid and grid._replace(points=self._merge(np, [grid.points]))
 
     def scales(self, backend: Backend, x: np.ndarray, robust: bool, average: Function) -> Scales:

@@ -45,7 +45,7 @@ class Region(Continuous):
     def outline(self, backend: Backend, x: np.ndarray) -> object:
         return backend.numpy(self.depth(backend, backend.array(x))).tobytes()
 
-    def grid(self, backend: Backend, x: np.ndarray, halvings: int, local: bool) -> None:
+    def grid(self, backend: Backend, x: np.ndarray, halvings: int, inner: np.ndarray | None) -> None:
         return None
 
     def scales(self, backend: Backend, x: np.ndarray, robust: bool, average: Function) -> Scales:

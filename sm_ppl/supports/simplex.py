@@ -1,6 +1,7 @@
 """Compositions."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +23,12 @@ class Simplex(Continuous):
 
     def limits(self, width: int) -> np.ndarray:
         return np.outer([0.0, 1.0], np.ones(width))
+
+    def dimension(self, width: int) -> int:
+        return width - 1
+
+    def project(self, xp: Any, x: Array) -> Array:
+        return x / x.sum(-1)[..., None]
 
     def approach(self, x: np.ndarray, side: np.ndarray, share: float) -> np.ndarray:
         parts = np.maximum(x, 1e-3) * np.where(side < 0, share, 1.0)

@@ -1,13 +1,14 @@
 """The unit sphere."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from scipy.special import gammaln, roots_legendre
+from scipy.special import gammaln
 
 from sm_ppl.backends import Array, Backend, Function
 from sm_ppl.supports.base import ROUNDING, Continuous, Scales
-from sm_ppl.supports.grids import Grid, circle, tensor
+from sm_ppl.supports.grids import Grid, arc, circle, tensor
 
 _HOLLOW = 8
 """The power of the radius that keeps chains from the origin, where a direction changes fastest."""
@@ -29,18 +30,34 @@ class Sphere(Continuous):
     def limits(self, width: int) -> np.ndarray:
         return np.outer([-1.0, 1.0], np.ones(width))
 
-    def grid(self, backend: Backend, x: np.ndarray, halvings: int, local: bool) -> Grid | None:
+    def dimension(self, width: int) -> int:
+        return width - 1
+
+    def project(self, xp: Any, x: Array) -> Array:
+        return x / (x * x).sum(-1)[..., None] ** 0.5
+
+    def grid(self, backend: Backend, x: np.ndarray, halvings: int, inner: np.ndarray | None) -> Grid | None:
         if x.shape[1] > 3:
             return None
-        heights, weights = roots_legendre(12 * 2**halvings) if x.shape[1] == 3 else (np.zeros(1), np.ones(1))
-        grid = tensor([circle(halvings), Grid(heights[:, None, None], np.log(weights)[:, None])])
-        if grid is None:
+        if x.shape[1] == 2:
+            grid = circle(np.arctan2(x[:, 1], x[:, 0]), halvings, inner)
+            return grid._replace(points=np.concatenate([np.cos(grid.points), np.sin(grid.points)], -1))
+        # The nodes crowd where the rows do: around a great circle, or else at both ends of their main axis.
+        moments, axes = np.linalg.eigh(x.T @ x / len(x))
+        least, middle, most = np.maximum(moments, 1e-12) if len(x) > 3 else np.ones(3)
+        if middle / least > most / middle:
+            latitude, log_weights = arc(-np.pi / 2, np.pi / 2, 2 * np.sqrt([least]), 24 * 2**halvings)
+            axes = axes[:, ::-1]
+        else:
+            polar, log_weights = arc(0, np.pi / 2, 2 * np.sqrt([middle]), 12 * 2**halvings)
+            latitude, log_weights = np.r_[np.pi / 2 - polar, polar - np.pi / 2], np.r_[log_weights, log_weights]
+        longitudes = circle(np.array([0, np.pi]), halvings, None)
+        both = tensor([longitudes, Grid(latitude[..., None], log_weights + np.log(np.cos(latitude)))])
+        if both is None:
             return None
-        angle, height = np.moveaxis(grid.points, -1, 0)
-        radius = np.sqrt(1 - height**2)
-        points = np.stack([radius * np.cos(angle), radius * np.sin(angle), height], -1)
-        # The nodes are densest at the poles, so those go on the data's main axis.
-        return grid._replace(points=points[..., : x.shape[1]] @ np.linalg.eigh(x.T @ x)[1].T)
+        angle, latitude = np.moveaxis(both.points, -1, 0)
+        points = np.stack([np.cos(latitude) * np.cos(angle), np.cos(latitude) * np.sin(angle), np.sin(latitude)], -1)
+        return both._replace(points=points @ axes.T)
 
     def scales(self, backend: Backend, x: np.ndarray, robust: bool, average: Function) -> Scales:
         # One spread for all columns, so that a rotation changes nothing.
@@ -77,3 +94,9 @@ def radial_log_density(backend: Backend, square: Array, width: int) -> Array:
     """A density of the squared radius's root that peaks near one and integrates to one along each ray."""
     half = (width + _HOLLOW) / 2
     return _HOLLOW / 2 * backend.xp.log(square) - half * square + float(np.log(2) + half * np.log(half) - gammaln(half))
+
+
+def draw_radii(rng: np.random.Generator, count: int, width: int) -> np.ndarray:
+    """Radii with the law that `radial_log_density` gives them."""
+    half = (width + _HOLLOW) / 2
+    return np.sqrt(rng.gamma(half, 1 / half, count))

@@ -21,7 +21,7 @@ class Adjusted(Surrogate):
 
     def __init__(self, function: EstimatingFunction, sandwich: Sandwich) -> None:
         backend, self.function, self.method, self.start = function.backend, function, sandwich.method, sandwich.anchor
-        self.summary = f"score matching, calibrated by the {self.method}"
+        self.summary, self.cost = f"score matching, calibrated by the {self.method}", function.cost
         root, covariance = sandwich.spectrum.inverse_root, Spectrum.of(sandwich.covariance)
         if not covariance.nonzero.all():
             raise ScoreMatchingError(

@@ -1,6 +1,7 @@
 """The contract of a surrogate, and the simplest one."""
 
 from abc import ABC, abstractmethod
+from typing import Any
 
 import numpy as np
 
@@ -17,29 +18,40 @@ class Surrogate(ABC):
     method : str
         What results record as their calibration.
     summary : str
-        What a plan says of it.
+        What a plan says of one that rests on score matching.
     start : ndarray
-        An unconstrained point.
-    informed : bool
-        Whether a search for the posterior's mode from there is likely to find the bulk of its mass.
+        An unconstrained point that suits the data.
     cost : int
-        About how many numbers one evaluation holds, beyond the estimating function's.
+        About how many numbers one evaluation holds.
+    faint : ndarray
+        Flags any coordinates that the score does not depend on. They may cancel, and leave only rounding.
+    is_whole : bool
+        Whether `energy` is that of all the rows.
     """
 
     function: EstimatingFunction
     method: str
     summary: str
     start: np.ndarray
-    informed = True
-    cost = 0
+    cost: int
+    faint = np.zeros(1, bool)
+    is_whole = True
 
     @abstractmethod
     def energy(self, run: Run) -> Array:
         """Its value for a run of the estimating function's program."""
 
-    def verified(self, points: np.ndarray) -> "Surrogate | None":
-        """This surrogate if it is accurate at `points`, or else a finer one if there is any."""
-        return self
+    def expansion(self, point: np.ndarray) -> tuple[Any, ...]:
+        """What `expanded` needs of a point."""
+        return ()
+
+    def expanded(self, run: Run, expansion: tuple[Any, ...]) -> Array:
+        """`energy`, or anything cheaper with the same two derivatives at the point."""
+        return self.energy(run)
+
+    @property
+    def expanded_cost(self) -> int:
+        return self.cost
 
 
 class Tempered(Surrogate):
@@ -48,7 +60,7 @@ class Tempered(Surrogate):
     def __init__(self, function: EstimatingFunction, weight: float, method: str | None = None) -> None:
         self.function, self.weight, self.start = function, weight, function.program.start
         self.method, self.summary = method or f"{weight:g}", f"score matching, with the loss multiplied by {weight:g}"
-        point = function.program.near(self.start, 0)
+        self.cost, point = function.cost, function.program.near(self.start, 0)
         if not all(np.isfinite(part).all() for part in function.value_and_grad(point)):
             function.require_finite(point)
 

@@ -45,6 +45,10 @@ class Matched(ABC):
         host.library.factor("score_matching", -checked * self.energy(arguments, {**values, **held}))
 
     @property
+    def plan(self) -> str:
+        return str(self.program.backend.plan)
+
+    @property
     def held(self) -> Mapping[str, Array]:
         return {}
 

@@ -3,18 +3,21 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from copy import copy
+from functools import cached_property
 from math import prod
 from typing import Any
 
 import numpy as np
 
-from sm_ppl.backends import Array, Values
+from sm_ppl.backends import Array, Function, Values
 from sm_ppl.densities.base import Context, Density
 from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.shortcuts import Shortcut, agree
-from sm_ppl.supports.kinds import is_distribution
 from sm_ppl.tracing.blocks import Block
 from sm_ppl.tracing.program import Run
+
+_CHUNK = 300_000
+"""About the most numbers in a chunk of points."""
 
 
 class Conditional:
@@ -38,6 +41,7 @@ class Conditional:
         for candidate in [self._first_row(), None if block.summed else run] if sharing else []:
             if candidate is not None:
                 self.run = candidate
+                self.__dict__.pop("_shared_and_own", None)
                 if self.is_right_at([run.values, *others]):
                     return
         if block.summed:
@@ -54,10 +58,10 @@ class Conditional:
 
     @property
     def normalized(self) -> bool:
-        """Whether it is an ordinary distribution of the host. The sine model's constant is wrong if bimodal."""
-        site = self.run.sites.get(self.block.parts[0].name)
-        ordinary = site is not None and not self.block.factors and not site.unnormalized
-        return ordinary and not any(is_distribution(layer, "SineBivariateVonMises") for layer in site.layers())  # type: ignore[union-attr]
+        """Whether it is a distribution that the host has normalized, on the support that the host gives it."""
+        part = self.block.parts[0]
+        site = self.run.sites.get(part.name) if part.is_site and not self.block.factors else None
+        return site is not None and site.normalized and site.support(self.backend, part.event_shape) == part.support
 
     def at(self, values: Mapping[str, Array]) -> "Conditional":
         """The density at other values of the parameters. Which rows share one stays as it was found."""
@@ -65,6 +69,8 @@ class Conditional:
             return self
         moved = copy(self)
         moved.run = self.run.program.run(values)
+        for compiled in ("_compiled", "_shared_and_own"):
+            moved.__dict__.pop(compiled, None)
         return moved
 
     def log_density(self, x: Array) -> Array:
@@ -79,20 +85,25 @@ class Conditional:
     def score(self, x: Array) -> Array:
         return self.backend.grad(self.log_density)(x)
 
+    def tabulate(self, values: Values, points: np.ndarray) -> np.ndarray:
+        """`log_density` at `values`, by point and density, for points of shape (points, densities or 1, width)."""
+        backend, rows = self.backend, prod(self.batch_shape)
+
+        def of_chunk(x: np.ndarray) -> np.ndarray:
+            return backend.numpy(self._compiled(dict(values), backend.feed(np.repeat(x, rows // x.shape[1], 1))))
+
+        return in_chunks(of_chunk, points, rows * self.block.width)
+
+    @cached_property
+    def _compiled(self) -> Function:
+        return self.backend.compile(lambda values, x: self.at(values).log_density(x))
+
     def is_right_at(self, values: Sequence[Values]) -> bool:
         """Whether this is each row's own density, up to a constant, at the row itself and at a few other points."""
         if self.batch_shape or len(self.points) == 1:
             return True
         backend, block, rng = self.backend, self.block, np.random.default_rng(0)
-
-        def both(values: Values, x: Array, order: Array) -> tuple[Array, Array]:
-            plain, shared = block.log_density(self.whole.program.run(values), masked=False), self.at(values).log_density
-            if block.summed:
-                plain, shared = backend.grad(plain), backend.grad(shared)
-            # In another order, so that each point meets another row's covariates.
-            return shared(x[order]), plain(x)[order]
-
-        compiled, order = backend.compile(both), rng.permutation(len(self.points))
+        compiled, order = self._shared_and_own, rng.permutation(len(self.points))
         counted = backend.numpy(block.rows(self.whole).count)[order] > 0
         others = block.support.near(backend, self.points[np.linspace(0, len(order) - 1, 4).astype(int)], rng)
         tables = [backend.array(np.broadcast_to(x, self.points.shape)) for x in (*others, self.points)]
@@ -104,21 +115,39 @@ class Conditional:
                 return False
         return True
 
+    @cached_property
+    def _shared_and_own(self) -> Function:
+        backend, block = self.backend, self.block
+
+        def both(values: Values, x: Array, order: Array) -> tuple[Array, Array]:
+            plain, shared = block.log_density(self.whole.program.run(values), masked=False), self.at(values).log_density
+            if block.summed:
+                plain, shared = backend.grad(plain), backend.grad(shared)
+            # In another order, so that each point meets another row's covariates.
+            return shared(x[order]), plain(x)[order]
+
+        return backend.compile(both)
+
     def _first_row(self) -> Run | None:
         """The model on one row of its arguments, if it can take one."""
-        whole, rows = self.whole, self.block.row_shape(self.whole)
+        rows = self.block.row_shape(self.whole)
         if prod(rows) == 1:
-            return whole
-        first = int(np.argmax(self.backend.numpy(self.block.rows(whole).count) > 0))
-        index = tuple(slice(i, i + 1) for i in np.unravel_index(first, rows))
-        arrays = {name: a[index] for name, a in whole.program.arguments.arrays.items() if a.shape[: len(rows)] == rows}
-        # The model may hold its data or the number of rows itself, and then fails or keeps its rows.
-        with suppress(ScoreMatchingError), whole.program.explaining("One row"):
-            run = whole.program.with_arrays(arrays).run(whole.values)
-            if prod(self.block.row_shape(run)) == 1:
-                self.block.log_density(run)(self.block.rows(run).x)
-                return run
-        return None
+            return self.whole
+        first = int(np.argmax(self.backend.numpy(self.block.rows(self.whole).count) > 0))
+        return some_rows(self.whole, self.block, tuple(np.array([i]) for i in np.unravel_index(first, rows)))
+
+
+def some_rows(whole: Run, block: Block, index: tuple[np.ndarray, ...]) -> Run | None:
+    """The model on the rows that `index` names along each of their axes, if it can take them."""
+    rows, arrays = block.row_shape(whole), whole.program.arguments.arrays
+    chosen = {name: array[np.ix_(*index)] for name, array in arrays.items() if array.shape[: len(rows)] == rows}
+    # The model may hold its data or the number of rows itself, and then fails or keeps its rows.
+    with suppress(ScoreMatchingError), whole.program.explaining("Some rows"):
+        run = whole.program.with_arrays(chosen).run(whole.values)
+        if block.row_shape(run) == tuple(map(len, index)):
+            run.program.backend.try_out(block.log_density(run), block.rows(run).x)
+            return run
+    return None
 
 
 class Standalone(Conditional):
@@ -147,3 +176,11 @@ def density_of(run: Run, block: Block, others: Sequence[Values] = ()) -> Conditi
         if block.summed:
             return None
         raise
+
+
+def in_chunks(function: Function, points: np.ndarray, cost: int) -> np.ndarray:
+    """Apply a function of points, where each needs `cost` numbers. Chunks have one of two sizes, to spare compiling."""
+    most = max(1, _CHUNK // cost)
+    size = min(most // 32 + 1, 2048) if len(points) < min(most, 32_768) / 2 else min(most, 32_768)
+    chunks = (points[np.arange(first, first + size) % len(points)] for first in range(0, len(points), size))
+    return np.concatenate(list(map(function, chunks)))[: len(points)]

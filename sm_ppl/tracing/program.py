@@ -31,12 +31,13 @@ class Parameter(NamedTuple):
 
 
 class Run(NamedTuple):
-    """One run of a program. `values` holds the params and latents, constrained."""
+    """One run of a program. `values` holds the params and latents, constrained, and `point` is None or gave them."""
 
     program: "Program"
     values: Mapping[str, Array]
     sites: dict[str, Site]
     log_jacobian: Any = 0.0
+    point: Array = None
 
     def of_kind(self, *kinds: str) -> list[Site]:
         return [site for site in self.sites.values() if site.kind in kinds]
@@ -139,7 +140,14 @@ class Program:
                 f"The model reached {listed(sorted(uneven))} on one run but not on another. Declare every param and "
                 "latent site on every run, outside any branch."
             )
-        return Run(self, values, sites, sum(terms))
+        return Run(self, values, sites, sum(terms), point)
+
+    def point_of(self, run: Run) -> Array:
+        """Undo `at`."""
+        if run.point is not None:
+            return run.point
+        free = [self._transform(run.sites[p.name]).inv(run.values[p.name]) for p in self.parameters]
+        return self.backend.xp.concat([each.reshape(-1) for each in free])
 
     def probe(self, seed: int) -> Run:
         """Run near the start, away from any zeros and symmetries that hide a dependence."""

@@ -149,10 +149,10 @@ class ScoreModel(ABC):
 class Fitted(ScoreModel):
     """One block of a model, at given values of the parameters."""
 
-    def __init__(self, run: Run, block: Block, columns: Mapping[str, list[str]]) -> None:
-        """`columns` has the names of each site's columns, where they are known."""
+    def __init__(self, run: Run, block: Block, columns: Mapping[str, list[str]], unchecked: bool = False) -> None:
+        """`columns` names each site's columns, where known. With `unchecked`, no fit has compared it with its rows."""
         super().__init__(run.program.host)
-        self._run, self._block = run, block
+        self._run, self._block, self.unchecked = run, block, unchecked
         known = {part.name: columns[part.name] for part in block.parts if part.name in columns}
         names = {f"x[{site!r}]": each for site, each in known.items()}
         self.columns = Columns({"x": known[block.parts[0].name], **names} if known and len(block.parts) == 1 else names)

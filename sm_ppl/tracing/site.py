@@ -77,6 +77,11 @@ class Site:
         return any(isinstance(layer, UnnormalizedBase) for layer in self.layers())
 
     @property
+    def normalized(self) -> bool:
+        """Whether the host vouches for the density's constant."""
+        return not self.unnormalized and not self.flat and _is_normalized(self.distribution)
+
+    @property
     def improper(self) -> bool:
         return is_distribution(self.base, "ImproperUniform", keeping="log_prob")
 
@@ -134,8 +139,7 @@ class Site:
         if _is_categorical(self.distribution):
             return True
         # A user's own density gets integers where the user's data are integers, as it would from the host.
-        is_own = not self.base.log_prob.__module__.startswith(("torch.", "pyro.", "numpyro."))
-        whole = is_own and backend.xp.isdtype(self.value.dtype, "integral")
+        whole = not _is_hosts(self.base) and backend.xp.isdtype(self.value.dtype, "integral")
         return whole and not is_constraint(self.base.support, "boolean") and not self.base.event_shape
 
 
@@ -144,12 +148,26 @@ def _is_wrapper(distribution: Any) -> bool:
     return is_distribution(distribution, *names, keeping="log_prob")
 
 
+def _is_hosts(distribution: Any) -> bool:
+    return distribution.log_prob.__module__.startswith(("torch.", "pyro.", "numpyro."))
+
+
+def _inner(distribution: Any) -> list[Any]:
+    """The distributions that it wraps or mixes."""
+    inner = [getattr(distribution, name, None) for name in ("base_dist", "component_distribution")]
+    return [each for each in [*inner, *getattr(distribution, "_component_distributions", [])] if each is not None]
+
+
+def _is_normalized(distribution: Any) -> bool:
+    """A user's own class may leave its constant out, and the sine model's is wrong where it is bimodal."""
+    own = _is_hosts(distribution) and not is_distribution(distribution, "SineBivariateVonMises")
+    return own and all(map(_is_normalized, _inner(distribution)))
+
+
 def _is_categorical(distribution: Any) -> bool:
     """Whether it is categorical, or a wrapper or mixture of what is."""
-    inner = [getattr(distribution, name, None) for name in ("base_dist", "component_distribution")]
-    inner += getattr(distribution, "_component_distributions", [])
     own = is_distribution(distribution, "Categorical", "CategoricalProbs", "CategoricalLogits")
-    return own or any(_is_categorical(each) for each in inner if each is not None)
+    return own or any(map(_is_categorical, _inner(distribution)))
 
 
 def _support(backend: Backend, distribution: Any, event_shape: tuple[int, ...]) -> Support:

@@ -10,6 +10,9 @@ from sm_ppl.tracing.blocks import Block
 from sm_ppl.tracing.program import Program, Run
 from sm_ppl.tracing.site import Site
 
+_MAX_ANGLE = 5 * np.pi
+"""Room for two turns past the usual range."""
+
 
 def where(bad: np.ndarray) -> str:
     """The first flagged row, and how many others there are."""
@@ -65,6 +68,30 @@ def require_valid_rows(run: Run, block: Block) -> None:
             f"{block.label} has data outside its support, {block.support}, in {where(outside.reshape(shape))}: "
             f"{x[outside][0][:8]}. Correct the data or the declared support."
         )
+
+
+def require_radians(block: Block, x: np.ndarray) -> None:
+    """Refuse angles that spread past a turn, unless they cluster at the same place on each turn."""
+    for column in np.flatnonzero(block.support.period(block.width)):
+        angles = np.unique(x[:, column])
+        # Sums of angles spread too, but to both sides of zero.
+        spread = angles[0] >= 0 and np.ptp(angles) > 2.05 * np.pi and np.mean(angles > 2.05 * np.pi) > 0.01
+        if (spread or np.abs(angles).max() > _MAX_ANGLE) and not _repeats_each_turn(angles):
+            raise ScoreMatchingError(
+                f"{block.label} is circular, but column {column} runs from {angles[0]:.4g} to {angles[-1]:.4g}, like "
+                "degrees or hours. Convert it to radians, as with np.radians. If it is in radians, take it modulo 2 pi."
+            )
+
+
+def _repeats_each_turn(angles: np.ndarray) -> bool:
+    """Whether distinct angles look like radians to which whole turns were added, with up to four modes."""
+    waves = np.exp(1j * np.outer(angles, [1, 2, 3, 4]))
+    wave = waves[:, np.abs(waves.sum(0)).argmax()]
+    turns = np.unique(np.round((angles - np.angle(waves[:, 0].sum())) / (2 * np.pi)), return_inverse=True)[1]
+    each_turn = np.hypot(np.bincount(turns, wave.real), np.bincount(turns, wave.imag)).sum()
+    # Rayleigh's statistic is standard exponential for uniform angles. One hump on the line clusters too, if narrow.
+    clustered = abs(wave.sum()) ** 2 / len(angles) > 12 and angles.std() > 2
+    return bool(clustered and abs(wave.sum()) > 0.7 * each_turn and (angles % 1).any())
 
 
 def require_finite_loss(run: Run, block: Block, bad: np.ndarray) -> None:

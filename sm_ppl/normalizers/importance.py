@@ -1,0 +1,102 @@
+"""Normalizing constants of continuous rows, by importance sampling that is anchored on the data."""
+
+from collections.abc import Sequence
+from math import prod
+
+import numpy as np
+
+from sm_ppl.backends import Array, Values
+from sm_ppl.normalizers import proposals
+from sm_ppl.normalizers.proposals import MAX_POINTS, Component, Mixture, blend, fit_mixture, fit_rows, single
+from sm_ppl.normalizers.rules import ANCHOR, GROUPS, Random, finite_nodes
+from sm_ppl.samplers.tempering import resample
+from sm_ppl.supports import Box, Circular, Product, Sphere
+from sm_ppl.supports.grids import Grid
+from sm_ppl.supports.product import pieces_of
+from sm_ppl.supports.sphere import draw_radii
+from sm_ppl.tracing.conditional import Conditional
+
+_FITTED, _DATA, _WIDE = 0.75, 0.2, 0.05
+"""The shares of the draws that follow the fitted density, the rows, and a wide net for mass that neither shows."""
+
+
+class Anchors:
+    """A density's rows in coordinates that fill a real space, and the mixture that fits them there."""
+
+    def __init__(self, density: Conditional, rng: np.random.Generator) -> None:
+        self.density, self.rng, self.rows = density, rng, prod(density.batch_shape)
+        backend, block, x = density.backend, density.block, density.points
+        # Each angle is cut open opposite its mean.
+        angular = block.support.period(block.width) > 0
+        self.turn = np.angle(np.exp(1j * x).mean(0)) * angular
+        pieces = pieces_of(block.support, block.width)
+        self.chart = Product(tuple((Box(-np.pi, np.pi) if isinstance(s, Circular) else s, c) for s, c in pieces))
+        self.z = self.chart.to_free(np.where(angular, (x - self.turn + np.pi) % (2 * np.pi) - np.pi, x))
+        for support, place in self.chart.free_pieces:
+            if isinstance(support, Sphere):
+                self.z[:, place] *= draw_radii(rng, len(x), place.stop - place.start)[:, None]
+        self.whole, self.mixture = single(self.z), fit_mixture(self.z, len(x), rng)
+
+        def log_density(z: Array, values: Values) -> Array:
+            points, log_jacobian = self._from_free(z)
+            return density.at(values).log_density(points) + log_jacobian
+
+        self._score = backend.compile(backend.grad(log_density))
+        self.from_free = backend.on_numpy(backend.compile(self._from_free))
+
+    def frame(self, values: Values) -> Component:
+        """A centre and a scale for each distinct density."""
+        backend = self.density.backend
+        if self.rows == 1:
+            return self.whole
+        return fit_rows(lambda z: backend.numpy(self._score(backend.feed(z), dict(values))), self.whole, self.rows)
+
+    def proposal(self, frame: Component, z: np.ndarray, effective: float) -> Mixture:
+        """For densities that have given the points `z`, of shape (points, densities, d)."""
+        standard = frame.standardize(z).reshape(-1, z.shape[-1])
+        fitted = [each.around(frame) for each in fit_mixture(standard, effective, self.rng)]
+        wide = single(standard).around(frame)
+        return blend(
+            (_FITTED, fitted), (_DATA, self.mixture), (_WIDE, [wide._replace(root=2 * wide.root, freedom=2.0)])
+        )
+
+    def _from_free(self, z: Array) -> tuple[Array, Array]:
+        backend = self.density.backend
+        x, log_jacobian = self.chart.from_free(backend, z)
+        return x + backend.array(self.turn), log_jacobian + 0 * z[..., 0]
+
+
+class Importance(Random):
+    """Draws from a mixture, followed by the rows themselves.
+
+    With the rows among the nodes, no density can give them more than all its mass, so the objective is bounded.
+    """
+
+    def __init__(self, anchors: Anchors, proposal: Mixture, values: Values, count: int, provisional: bool) -> None:
+        density, size = anchors.density, 2 ** int(np.ceil(np.log2(count / GROUPS)))
+        count, self.anchors, self.provisional = GROUPS * size, anchors, provisional
+        own = anchors.z[None] if anchors.rows > 1 else anchors.z[:, None]
+        self.z = np.concatenate([proposals.draw(proposal, (GROUPS, size, anchors.rows), anchors.rng), own])
+        points, log_jacobian = anchors.from_free(self.z)
+        log_weights = log_jacobian - proposals.log_density(proposal, self.z) - np.log(count)
+        log_weights[count:] += 0 if provisional else np.log(ANCHOR)
+        super().__init__(density, finite_nodes(density, Grid(points, log_weights), values), count, anchors.rng)
+        self.source = f"by importance sampling, from {count:,} draws" + " for each row" * (self.rows > 1)
+
+    @classmethod
+    def first(cls, density: Conditional, values: Values, count: int, rng: np.random.Generator) -> "Importance":
+        """A rule for any density that is near the data."""
+        anchors = Anchors(density, rng)
+        own = anchors.z[None] if anchors.rows > 1 else anchors.z[:, None]
+        return cls(anchors, anchors.proposal(anchors.frame(values), own, len(anchors.z)), values, count, True)
+
+    def redrawn(self, values: Sequence[Values], count: int) -> "Importance":
+        shares = self.shares(values) + 1e-100
+        index = resample(shares[None], -(-MAX_POINTS // self.rows), self.rng)[0]
+        effective = (shares.sum(0) ** 2 / np.square(shares).sum(0)).sum()
+        chosen = np.take_along_axis(self.z, index[..., None], 0)
+        # Too few distinct points would give a proposal that is narrower still.
+        if not effective > 5 * chosen.shape[-1]:
+            chosen = np.concatenate([chosen, self.z[self.rng.integers(self.count, size=len(chosen))]])
+        proposal = self.anchors.proposal(self.anchors.frame(values[0]), chosen, max(effective, 2))
+        return Importance(self.anchors, proposal, values[0], count, False)

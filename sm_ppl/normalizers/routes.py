@@ -1,0 +1,98 @@
+"""Where a block's Z comes from, and what that costs. The choice rests on its support and its shape alone."""
+
+from math import prod
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from sm_ppl.backends import Values
+from sm_ppl.errors import Unreachable
+from sm_ppl.normalizers.binary import Sequential
+from sm_ppl.normalizers.importance import Importance
+from sm_ppl.normalizers.quadrature import MAX_TERMS, grid_rule, nodes_of
+from sm_ppl.normalizers.rules import MAX_DRAWN, ClosedForm, Rule
+from sm_ppl.normalizers.simulation import Drawn
+from sm_ppl.tracing.blocks import Block
+from sm_ppl.tracing.conditional import Conditional
+
+_LEAST_DRAWS, _DRAWS_PER_ROW = 8192, 16
+"""The first draws for a density that all rows share."""
+
+_OWN_DRAWS = 256
+"""The first draws for each row that has its own density."""
+
+_GROWTH = 3
+"""About how many times the first draws it takes for a Monte Carlo error of 0.15 standard deviations."""
+
+_MAX_BINARY_COLUMNS = 64
+"""Past this, the small errors in a proposal's regressions add up to uneven weights."""
+
+_REMEDY = "Use fewer rows, or score matching with refine=False."
+
+
+class Route(NamedTuple):
+    """`terms` is about what one evaluation of the final rule sums."""
+
+    density: Conditional
+    kind: Literal["closed form", "grid", "importance", "chains"]
+    terms: int
+
+    @property
+    def is_plane(self) -> bool:
+        """Whether it is a grid on two continuous values, which has little room to be made finer."""
+        return self.kind == "grid" and self.density.block.support.dimension(self.density.block.width) == 2
+
+    def first_rule(self, values: Values, rng: np.random.Generator) -> Rule:
+        """A rule to search with, which suits densities near the data."""
+        density, count = self.density, self.terms // (_GROWTH * prod(self.density.batch_shape))
+        if self.kind == "closed form":
+            return ClosedForm(density)
+        if self.kind == "grid":
+            # One density on few coordinates is so cheap that its grid can resolve narrow modes from the start.
+            dimension = density.block.support.dimension(density.block.width)
+            halvings = 0 if density.batch_shape else {1: 2, 2: 1}.get(dimension, 0)
+            return grid_rule(density, halvings, values) or grid_rule(density, 0, values)  # type: ignore[return-value]
+        if self.kind == "chains":
+            return Drawn(density, values, count, rng)
+        if Sequential.applies(density):
+            return Sequential(density, rng.permutation(density.points), values, count, rng, True)
+        return Importance.first(density, values, count, rng)
+
+
+def find_route(density: Conditional, rows: float, closed_forms: bool = True, planes: bool = True) -> Route:
+    """The cheapest route, for a likelihood of so many rows. With `planes`, a grid may span two continuous values."""
+    block, densities = density.block, prod(density.batch_shape)
+    if closed_forms and ClosedForm.applies(density):
+        return Route(density, "closed form", 0)
+    dimension = block.support.dimension(block.width)
+    if dimension <= (2 if planes and densities == 1 else 1):
+        grid = nodes_of(density, 0)
+        # A finer grid has to confirm it, and a product of windows soon has too many states for that.
+        if (
+            grid is not None
+            and len(grid.points) * densities <= MAX_TERMS
+            and (block.width == 1 or nodes_of(density, 1))
+        ):
+            return Route(density, "grid", len(grid.points) * densities)
+    return drawn_route(density, rows)
+
+
+def drawn_route(density: Conditional, rows: float) -> Route:
+    block, densities = density.block, prod(density.batch_shape)
+    discrete = block.support.discrete(block.width).any()
+    if discrete and densities > 1:
+        reason = f"each row has its own density, and their states are more than the {MAX_TERMS:,} that can be summed"
+        raise Unreachable(block.label, reason, _REMEDY)
+    draws = _GROWTH * (_OWN_DRAWS * densities if densities > 1 else int(max(_LEAST_DRAWS, _DRAWS_PER_ROW * rows)))
+    if draws * block.width > MAX_DRAWN:
+        reason = f"matching this many rows would take draws of {draws * block.width:,} numbers, past {MAX_DRAWN:,}"
+        raise Unreachable(block.label, reason, _REMEDY)
+    chains = discrete and not (Sequential.applies(density) and block.width <= _MAX_BINARY_COLUMNS)
+    return Route(density, "chains" if chains else "importance", draws)
+
+
+def require_density(density: Conditional | None, block: Block) -> Conditional:
+    if density is None:
+        reason = "single rows have no density: they are partly masked, or a factor is summed over rows that differ"
+        raise Unreachable(block.label, reason, "Use score matching with refine=False, and sm.compare.")
+    return density

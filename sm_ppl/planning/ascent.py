@@ -1,0 +1,261 @@
+"""From rough starts to the peaks of the likelihood, as its first rules give it."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+
+from sm_ppl.backends import Array
+from sm_ppl.estimation.newton import Minimum, Tick
+from sm_ppl.estimation.reduction import LinearTerm, has_free_naturals
+from sm_ppl.estimation.search import Search
+from sm_ppl.normalizers.rules import Random, Rule, Sum
+from sm_ppl.planning.smoothness import require_gradient
+from sm_ppl.shortcuts import Shortcut
+from sm_ppl.surrogates.likelihood import Likelihood, values_at
+from sm_ppl.surrogates.modes import MAX_MODES, is_sound, running_away
+from sm_ppl.surrogates.posterior import ROUNDING, Posterior
+from sm_ppl.tracing.densities import flattened, unflattened
+from sm_ppl.tracing.program import Run
+from sm_ppl.tracing.structure import Structure
+
+_ITERATIONS = 100
+
+_TOLERANCE = 1e-11
+"""Newton's decrement for each row at a peak. Any lower, and the curvature of a runaway estimate is lost in rounding."""
+
+_ROUGH = 1e-4
+"""The decrement, for all the rows, at which a search leaves a descent."""
+
+_RIVAL = 20
+"""How far below the best a peak may lie, in log density, and still be followed to finer normalizers."""
+
+_FOLLOWED = 6
+"""The most such peaks of a point estimate."""
+
+_TIE = 1e-4
+
+_TRUSTED_SHARE, _SETTLED_SHARE = 0.2, 0.5
+"""The effective share of a relative rule's draws that a step must keep, and that it keeps once the peak is near."""
+
+_COLLAPSE_STEPS = 24
+"""A log scale in a funnel falls by up to one at each step."""
+
+_REACHES = 2, 16
+"""How far beyond the rows a confined start looks, in their ranges."""
+
+
+class Ascent:
+    """The minima of the potential under the likelihood.
+
+    Parameters
+    ----------
+    starts : list of ndarray
+        The most promising first.
+    jacobian : bool
+        As for `Posterior`.
+
+    Attributes
+    ----------
+    minima : list of Minimum
+        The best first. It is empty if none was found. With `jacobian`, a minimum's `edge` flags scales that it is
+        conditional on.
+    """
+
+    def __init__(
+        self,
+        likelihood: Likelihood,
+        structure: Structure,
+        starts: list[np.ndarray],
+        rng: np.random.Generator,
+        tick: Tick,
+        *,
+        jacobian: bool,
+    ) -> None:
+        self.likelihood, self.structure, self.rng, self.tick, self.jacobian = likelihood, structure, rng, tick, jacobian
+        self.function, self.program, self.rows = (
+            likelihood.function,
+            likelihood.function.program,
+            sum(likelihood.function.rows),
+        )
+        self.posterior = Posterior(structure, likelihood, jacobian=jacobian)
+        self.minima: list[Minimum] = []
+        self._starts, self._settled = sorted(self.posterior.finite(starts), key=self.posterior.value), True
+
+    def find(self, more_starts: Callable[[], list[np.ndarray]], search: bool) -> None:
+        """`more_starts` is called only if the first lead to no peak that is proved to be the only one."""
+        self._descend_first()
+        convex = self._is_convex()
+        if not (convex and self.minima and self.minima[0].converged):
+            known = [start.tobytes() for start in self._starts]
+            if others := [start for start in more_starts() if start.tobytes() not in known]:
+                self._starts = sorted(self.posterior.finite([*self._starts, *others]), key=self.posterior.value)
+                self._descend_first()
+                convex = self._is_convex()
+        if convex:
+            self.program.backend.plan.note(Shortcut.ONE_START, "the problem is proved to be convex")
+        elif search and not self._is_relative:
+            self._search([start for start in self._starts[1:] if not self.escapes(start)])
+
+    def use(self, rules: Sequence[Rule]) -> None:
+        if list(rules) != self.likelihood.rules:
+            self.likelihood = self.likelihood.with_rules(rules)
+            self.posterior = type(self.posterior)(self.structure, self.likelihood, jacobian=self.jacobian)
+
+    def follow(self, rules: Sequence[Rule]) -> None:
+        """Take other rules, and move the peaks that matter to where those put them."""
+        self.use(rules)
+        rivals = self._rivals(self.minima)
+        self.minima = self._descents(rivals or self._starts[:1] * self._is_relative)
+        if rivals and not self.minima:
+            self._start_confined()
+
+    def drop_best(self) -> None:
+        """Go on with the lower peaks or, failing any, with a start whose density is surely proper."""
+        lower = [each.point for each in self.minima if each.value > self.minima[0].value + 1]
+        self.minima = self._descents(lower[:_FOLLOWED])
+        if not self.minima and (start := self._confined_start()) is not None:
+            self._starts.insert(0, start)
+
+    def escapes(self, point: np.ndarray) -> bool:
+        """Whether some density has infinite mass there, as far as its nodes show."""
+        values = values_at(self.function, point)
+        return any(
+            rule.escapes(values) for rule in self.likelihood.rules if isinstance(rule, Sum) and not rule.relative
+        )
+
+    @property
+    def _is_relative(self) -> bool:
+        return any(rule.relative for rule in self.likelihood.rules)
+
+    def _descend_first(self) -> None:
+        """From the best start that can be normalized, or failing that from one that is made so."""
+        proper = next((start for start in self._starts if not self.escapes(start)), None)
+        first = self._confined_start() if proper is None else proper
+        if first is not None:
+            self._starts = [first, *(start for start in self._starts if start is not first)]
+        probes = [self.program.near(start, 0, 0.01) for start in self._starts]
+        require_gradient(self.posterior.both, probes, self.function.label)
+        self._flag_faint(self._starts[0])
+        self.minima = self._descents(self._starts[: first is not None], self.minima)
+        if proper is not None and not (self.minima or self.jacobian):
+            self._start_confined()
+
+    def _flag_faint(self, point: np.ndarray) -> None:
+        """Offsets have a curvature of nothing but rounding. So may a param in tiny units, but that moves the score."""
+        params = ~self.program.flags("latent")
+        if params.any() and (params & (np.abs(np.diag(self.posterior.hessian(point))) < ROUNDING * self.rows)).any():
+            gram, size = self.function.pilot.gram(self.program.near(point, 0, 1e-3))
+            self.likelihood.faint = params & (np.diag(gram) <= 1e-28 * size)
+            self.posterior = Posterior(self.structure, self.likelihood, jacobian=self.jacobian)
+
+    def _search(self, starts: list[np.ndarray]) -> None:
+        descend = partial(self._descend, rough=True)
+        search = Search(self.function, self.posterior.values, descend, self.posterior.cost, 1, self.rng)
+        found = self._ranked(search.run([*self.minima, *filter(None, map(descend, starts))], self._starts[0]))
+        self.minima = self._descents(self._rivals(found)) + found[len(self._rivals(found)) :]
+        note = f"scans and {1 + len(starts) + search.descents} descents found no higher peak"
+        if not self.jacobian and any(abs(each.value - self.minima[0].value) < _TIE for each in self.minima[1:]):
+            note += ". Others are exactly as high, as after relabelling, and this one is the nearest to the start"
+        self.program.backend.plan.note("The global search", note)
+
+    def _rivals(self, minima: list[Minimum]) -> list[np.ndarray]:
+        most = 2 * MAX_MODES if self.jacobian else _FOLLOWED
+        return [each.point for each in minima[:most] if each.value < minima[0].value + _RIVAL]
+
+    def _is_convex(self) -> bool:
+        """An exponential family's likelihood is, in its natural parameters, and so is a Gaussian prior on those."""
+        function, backend, run = self.function.pilot, self.program.backend, self.program.probe(0)
+        terms = [term for term in function.terms if isinstance(term, LinearTerm)]
+        if len(terms) < len(function.terms):
+            return False
+        if all(site.name in self.structure.replaced for site in run.of_kind("latent", "observed", "factor")):
+            return function.affine or (bool(self.minima) and has_free_naturals(terms, self.minima[0].point))
+
+        def has_degree(degree: int, of_run: Callable[[Run], Array]) -> bool:
+            def of_values(values: Array) -> Array:
+                return of_run(self.program.run(unflattened(values, run.values)))
+
+            return backend.has_degree(of_values, flattened(backend, run.values), degree)
+
+        linear = all(has_degree(1, term.family.natural) for term in terms)
+        return linear and has_degree(2, self.structure.log_rest)
+
+    def _start_confined(self) -> None:
+        if (start := self._confined_start()) is not None:
+            self._starts, self.minima = [start, *self._starts], self._descents([start])
+
+    def _confined_start(self) -> np.ndarray | None:
+        """The peak of a likelihood that any parameters can be normalized for."""
+        for reach in _REACHES:
+            rules = [rule.confined(reach) if isinstance(rule, Sum) else rule for rule in self.likelihood.rules]
+            if rules == self.likelihood.rules or self._is_relative:
+                break
+            confined = Posterior(self.structure, self.likelihood.with_rules(rules), jacobian=self.jacobian)
+            start = min(confined.finite([*self._starts, self.program.start]), key=confined.value)
+            point = confined.descend(start, self.tick, 0.1, _ITERATIONS).point
+            if not self.escapes(point) and self.posterior.value(point) < np.inf:
+                return point
+        return None
+
+    def _descents(self, starts: Sequence[np.ndarray], known: Sequence[Minimum] = ()) -> list[Minimum]:
+        return self._ranked([*known, *filter(None, map(self._descend, starts))])
+
+    def _ranked(self, minima: Sequence[Minimum]) -> list[Minimum]:
+        """Of equivalent minima, the nearest to the user's start is first."""
+        tie = min((each.value for each in minima), default=0) + _TIE
+        return sorted(minima, key=lambda each: (max(each.value, tie), np.abs(each.point - self.program.start).sum()))
+
+    def _descend(self, start: np.ndarray, rough: bool = False) -> Minimum | None:
+        """None where it runs on for ever. One that stalls at a kink still counts."""
+        posterior, held = self.posterior, np.zeros(len(start), bool)
+        if posterior.value(start) == np.inf:
+            return None
+
+        def descend(point: np.ndarray, tolerance: float, iterations: int = _ITERATIONS) -> Minimum:
+            return posterior.descend(point, self.tick, tolerance, iterations, self.rows, ~held)
+
+        minimum = descend(start, _ROUGH / self.rows, _COLLAPSE_STEPS)
+        if self.jacobian and not minimum.converged:
+            # A hierarchy's scale may shrink for ever. With it held, the rest has peaks that can be compared.
+            home, constrained = (
+                self.minima[0].point if self.minima else self._starts[0],
+                self.program.flags("constrained"),
+            )
+            fallen = minimum.point < np.minimum(start, home) - _COLLAPSE_STEPS / 4
+            held = (
+                fallen & constrained if (fallen & constrained).any() else fallen & _is_sharp(posterior, minimum.point)
+            )
+            minimum = descend(np.where(held, home, start), _ROUGH / self.rows) if held.any() else minimum
+        if not held.any() and not minimum.converged and minimum.iterations == _COLLAPSE_STEPS:
+            minimum = descend(minimum.point, _ROUGH / self.rows)
+        if minimum.converged and not rough and not self._is_runaway(minimum.point):
+            minimum = descend(minimum.point, _TOLERANCE)
+        if self._is_relative:
+            return self._trusted(start, minimum)
+        if not is_sound(posterior, minimum, minimum.iterations < _ITERATIONS):
+            return None
+        return minimum._replace(edge=held) if self.jacobian else minimum
+
+    def _is_runaway(self, point: np.ndarray) -> bool:
+        """An estimate that no prior will stop is left early, before rounding hides that it is on its way."""
+        if self.program.flags("latent").any():
+            return False
+        root = self.posterior.at_peak(point).root
+        return bool(running_away(self.posterior, point, -root @ root.T @ self.posterior.both(point)[1]).any())
+
+    def _trusted(self, start: np.ndarray, minimum: Minimum) -> Minimum:
+        """As much of the way to `minimum` as draws that were made at `start` can speak for."""
+        rules, shares = [rule for rule in self.likelihood.rules if isinstance(rule, Random) and rule.relative], []
+        for halving in range(40):
+            point = start + (minimum.point - start) / 2**halving
+            shares.append(min(rule.effective_share(values_at(self.function, point)) for rule in rules))
+            if shares[-1] > _TRUSTED_SHARE:
+                break
+        self._settled = shares[0] > _SETTLED_SHARE
+        return minimum._replace(point=point)
+
+
+def _is_sharp(posterior: Posterior, point: np.ndarray) -> bool:
+    """Whether some coordinate has a tiny scale, as in a funnel's neck."""
+    return bool(np.abs(np.diag(posterior.hessian(point))).max() > np.exp(_COLLAPSE_STEPS / 2))
