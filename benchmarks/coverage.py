@@ -1,4 +1,4 @@
-"""How often nominal 90% intervals hold the truth, under the default calibration and two others."""
+"""How often nominal 90% intervals hold the truth, by default or under three calibrations of score matching."""
 
 import argparse
 import warnings
@@ -13,7 +13,6 @@ from scipy import stats
 
 import sm_ppl.pyro as sm
 
-CALIBRATIONS = ("auto", 1.0, "temperature")
 GROUPS = 10
 
 
@@ -47,31 +46,32 @@ def draw_hierarchy(rng, rows):
     return (group, rng.vonmises(truth[group], 3)), truth
 
 
-def by_fit(model, args, calibration, seed):
-    fit = sm.fit(model, *args, calibration=calibration, progress=False)
+def by_fit(model, args, keywords, seed):
+    fit = sm.fit(model, *args, progress=False, **keywords)
     return fit.params["t"].numpy() + np.outer(stats.norm.ppf([0.05, 0.95]), fit.stderr["t"].numpy())
 
 
-def by_nuts(model, args, calibration, seed):
+def by_nuts(model, args, keywords, seed):
     short = {"num_chains": 1, "num_warmup": 200, "num_samples": 500, "progress": False}
-    idata = sm.sample_posterior(model, *args, calibration=calibration, seed=seed, **short)
+    idata = sm.sample_posterior(model, *args, seed=seed, **short, **keywords)
     return np.quantile(idata["posterior"]["t"][0], [0.05, 0.95], axis=0)
 
 
 def study(model, draw, interval, rows, repeats):
-    """Refusals are counted apart. The two other calibrations get the first quarter of the data sets."""
-    rng, hits, refused = np.random.default_rng(rows), {calibration: [] for calibration in CALIBRATIONS}, 0
+    """Refusals are counted apart. Any other calibrations get the first quarter of the data sets."""
+    settings = [{"refine": False}, {"calibration": 1.0}, {"calibration": "temperature"}] if options.alone else [{}]
+    rng, hits, refused = np.random.default_rng(rows), [[] for _ in settings], 0
     for repeat in range(repeats):
         args, truth = draw(rng, rows)
         try:
-            for calibration in CALIBRATIONS[: 3 if repeat < repeats / 4 else 1]:
-                low, high = interval(model, args, calibration, repeat)
-                hits[calibration].append((low <= truth) & (truth <= high))
+            for keywords, found in zip(settings[: 3 if repeat < repeats / 4 else 1], hits, strict=False):
+                low, high = interval(model, args, keywords, repeat)
+                found.append((low <= truth) & (truth <= high))
         except sm.ScoreMatchingError:
             refused += 1
-    ours, *others = (np.mean(each, 0) for each in hits.values())
-    others = " | ".join(f"{each.mean():.2f} ({each.min():.2f} to {each.max():.2f})" for each in others)
-    return f"{ours.mean():.2f} | {ours.min():.2f} | {others} | {refused} of {repeats}"
+    first, *others = (np.mean(each, 0) for each in hits)
+    others = "".join(f"{each.mean():.2f} ({each.min():.2f} to {each.max():.2f}) | " for each in others)
+    return f"{first.mean():.3f} | {first.min():.2f} | {others}{refused} of {repeats}"
 
 
 def draw_law(law, rng, rows):
@@ -81,7 +81,9 @@ def draw_law(law, rng, rows):
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--repeats", type=int, default=200)
 parser.add_argument("--nuts-repeats", type=int, default=40)
+parser.add_argument("--rows", type=int, nargs="+", default=[100, 1000])
 parser.add_argument("--only", default="", help="a part of the models' names")
+parser.add_argument("--alone", action="store_true", help="score matching, in place of the default")
 options = parser.parse_args()
 warnings.simplefilter("ignore", sm.ScoreMatchingWarning)
 
@@ -92,9 +94,16 @@ cases = {
 }
 cases["Student-t regression"] = regression, draw_regression, by_fit
 cases["von Mises hierarchy"] = hierarchy, draw_hierarchy, by_nuts
-print("| model | rows | default | its worst parameter | uncalibrated | one temperature | refused |")
-print("|---|---|---|---|---|---|---|")
+columns = [
+    "model",
+    "rows",
+    "coverage",
+    "worst parameter",
+    *["uncalibrated", "one temperature"] * options.alone,
+    "refused",
+]
+print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
 for name, case in cases.items():
-    for rows in (100, 1000) if options.only in name else ():
+    for rows in options.rows if options.only in name else ():
         repeats = options.nuts_repeats if case[2] is by_nuts else options.repeats
         print(f"| {name} | {rows} | {study(*case, rows, repeats)} |", flush=True)

@@ -1,11 +1,8 @@
-"""Refined posteriors against exact Bayes and the exchange algorithm, and refined fits against the bound."""
+"""Default posteriors against exact Bayes and the exchange algorithm."""
 
-import argparse
 import time
 import warnings
-from contextlib import nullcontext
 from functools import partial
-from unittest.mock import patch
 
 import arviz as az
 import numpy as np
@@ -16,9 +13,6 @@ from scipy import optimize, special, stats
 import sm_ppl.pyro as sm
 
 ROWS, PRIOR = 500, 10.0
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--repeats", type=int, default=60)
-options = parser.parse_args()
 warnings.simplefilter("ignore")
 
 
@@ -70,46 +64,18 @@ def ess(t):
     return float(az.ess(xr.Dataset({"t": (("chain", "draw", "entry"), t)}))["t"].min())
 
 
-def by_draws():
-    """Refinement as it goes where no grid can be summed."""
-    return patch("sm_ppl.normalizers.quadrature.find_rule", lambda *_: None)
-
-
 laws = {name: LAWS[name] for name in ("von Mises-Fisher", "Conway-Maxwell-Poisson", "double well")} | {
     "Ising, 12 nodes": ising(12)
 }
-print("| model | log Z by | mean's error, in sds | worst sd | ESS/s | exchange | error over the bound |")
-print("|---|---|---|---|---|---|---|")
+print("| model | mean's error, in sds | worst sd | ESS/s | exchange |\n|---|---|---|---|---|")
 for name, law in laws.items():
     rng = np.random.default_rng(0)
     x = law.draw(rng, ROWS)
     total = law.table(x).sum(0)
     mean, covariance = exact_posterior(exact_normalizer(name, law), total, np.array(law.truth, float), rng)
     sd, peer = np.sqrt(np.diag(covariance)), exchange(law, total, mean, covariance, rng)
-    for route, setting, repeats in (("grid", nullcontext, options.repeats), ("draws", by_draws, 0)):
-        with setting():
-            began = time.perf_counter()
-            t = sm.sample_posterior(partial(law.model, prior=PRIOR), x, refine=True, seed=0, progress=False)[
-                "posterior"
-            ]["t"]
-            t, seconds = t.to_numpy(), time.perf_counter() - began
-        data, bound = (
-            [
-                law.draw(rng, ROWS if len(mean) < 10 else 2000)
-                for _ in range(repeats if len(mean) < 10 else repeats // 10)
-            ],
-            "",
-        )
-        if data:
-            errors = (
-                np.array([sm.fit(law.model, each, refine=True, progress=False).params["t"].numpy() for each in data])
-                - law.truth
-            )
-            ratios = np.linalg.norm(errors, axis=0) / np.linalg.norm([*map(law.efficient_error, data)], axis=0)
-            bound = f"{ratios.mean():.2f}"
-        error, ratio = np.abs(t.mean((0, 1)) - mean) / sd, np.abs(t.std((0, 1)) / sd - 1).max()
-        print(
-            f"| {name} | {route} | {error.mean():.2f} | {ratio:.0%} off | "
-            f"{ess(t) / seconds:.0f} | {peer:.0f} | {bound} |",
-            flush=True,
-        )
+    began = time.perf_counter()
+    t = sm.sample_posterior(partial(law.model, prior=PRIOR), x, seed=0, progress=False)["posterior"]["t"].to_numpy()
+    seconds = time.perf_counter() - began
+    error, ratio = np.abs(t.mean((0, 1)) - mean) / sd, np.abs(t.std((0, 1)) / sd - 1).max()
+    print(f"| {name} | {error.mean():.2f} | {ratio:.0%} off | {ess(t) / seconds:.0f} | {peer:.0f} |", flush=True)

@@ -1,4 +1,4 @@
-"""One posterior in a fresh process: ours by the default call, or a hand-written factor under the host's NUTS.
+"""One posterior in a fresh process: ours by score matching, or a hand-written factor under the host's NUTS.
 
 Prints JSON. The time runs from the call to the draws, so it includes compilation but not imports.
 """
@@ -96,7 +96,7 @@ def model(x, covariates):
 
 began = time.perf_counter()
 if side == "ours":
-    idata = sm.sample_posterior(model, x, covariates, seed=0, progress=False)
+    idata = sm.sample_posterior(model, x, covariates, refine=False, seed=0, progress=False)
     t, engine = idata["posterior"]["t"].to_numpy(), idata["posterior"].attrs["engine"]
 elif host_name == "pyro":
     # The same share of warm-up as ours, in a run that is short enough to wait for.
@@ -118,7 +118,7 @@ ess = float(az.ess(xr.Dataset({"t": (("chain", "draw", "entry"), t)}))["t"].min(
 again = None
 if side == "ours" and name == "geyser":
     began = time.perf_counter()
-    sm.sample_posterior(model, 0.9 * x, covariates, seed=1, progress=False)
+    sm.sample_posterior(model, 0.9 * x, covariates, refine=False, seed=1, progress=False)
     again = time.perf_counter() - began
 moments = {"mean": t.mean((0, 1)).tolist(), "sd": t.std((0, 1)).tolist()}
 print(json.dumps({"seconds": seconds, "again": again, "ess": ess, "engine": engine, **moments}))
