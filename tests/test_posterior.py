@@ -61,8 +61,9 @@ def test_a_vague_prior_does_not_leak_to_flat_densities(one, rng):
         one.observe(one.gaussian(one.normal("loc", 1e4), one.sample("scale", one.dist.HalfCauchy(100.0))), x)
 
     x = rng.normal(size=20)
-    idata = one.sm.sample_posterior(model, x, refine=False, seed=0)
-    assert np.quantile(draws(idata, "scale"), 0.99) < 3 * x.std()
+    idata, alone = (one.sm.sample_posterior(model, x, refine=refine, seed=0) for refine in ("auto", False))
+    assert np.quantile(draws(alone, "scale"), 0.99) < 3 * x.std()
+    assert np.quantile(draws(idata, "scale"), 0.99) < 2 * x.std()
     assert draws(idata, "loc").std() == pytest.approx(x.std() / np.sqrt(16), rel=0.3)
 
 
