@@ -16,6 +16,6 @@ warnings.simplefilter("ignore", sm.ScoreMatchingWarning)
 print("| model | false alarms |\n|---|---|")
 for name in ("Gaussian, scales 0.1 to 10", "gamma, shape 3", "von Mises-Fisher", "Conway-Maxwell-Poisson"):
     law, rng = LAWS[name], np.random.default_rng(0)
-    fits = (sm.fit(law.model, law.draw(rng, 200), progress=False) for _ in range(repeats))
+    fits = (sm.fit(law.model, law.draw(rng, 200), refine=False, progress=False) for _ in range(repeats))
     rate = np.mean([sm.goodness_of_fit(fit, seed=seed).pvalue < 0.05 for seed, fit in enumerate(fits)])
     print(f"| {name} | {rate:.1%} |", flush=True)

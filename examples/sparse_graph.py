@@ -34,7 +34,9 @@ def model(x):
         numpyro.sample("x", sm.PairwisePower(jnp.zeros(6), sm.PairwisePower.pack(precision)), obs=x)
 
 
-idata = sm.sample_posterior(model, (few - few.mean()) / few.std(), num_samples=500, target_accept=0.99, seed=0)
+# For a Gaussian the score loses nothing, and spares each of a horseshoe's many steps a sum over draws.
+standardized = (few - few.mean()) / few.std()
+idata = sm.sample_posterior(model, standardized, refine=False, num_samples=500, target_accept=0.99, seed=0)
 low, middle, high = np.quantile(-idata["posterior"]["interaction"], [0.05, 0.5, 0.95], axis=(0, 1))
 
 _, axes = plt.subplots(1, 3, figsize=(15, 4.8), width_ratios=[1, 1.5, 0.7])

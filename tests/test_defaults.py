@@ -388,6 +388,21 @@ def test_what_a_sampler_uses_in_place_of_each_rows_sum(one, rng, kind, note):
 
 
 @pytest.mark.numpyro
+def test_a_wide_family_under_a_prior_with_a_curved_ridge(one, rng):
+    def model(x):
+        t = one.host.deterministic("t", one.normal("a", 1) * one.xp.exp(one.normal("b", 0.5)))
+        family = one.sm.ExponentialFamily(
+            lambda y: y.sum(-1)[..., None], t[None], log_base=lambda y: -(y * y).sum(-1) / 2, event_shape=4
+        )
+        one.observe(family, x)
+
+    x = rng.normal(0.5, 1, (200, 4))
+    idata = one.sm.sample_posterior(model, x, num_samples=300, seed=0)
+    assert "corrected in the natural parameters" in idata["posterior"].attrs["plan"]
+    assert_moments(idata["posterior"]["t"], x.mean(), 800**-0.5, 0.2)
+
+
+@pytest.mark.numpyro
 def test_a_prior_far_from_the_data(one, rng):
     def model(x):
         one.observe(one.gaussian(0, one.sample("scale", one.dist.LogNormal(0.0, 0.05))), x)

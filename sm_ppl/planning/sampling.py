@@ -13,8 +13,17 @@ from sm_ppl.shortcuts import Failed, Shortcut
 from sm_ppl.surrogates.base import Surrogate
 from sm_ppl.surrogates.likelihood import values_at
 from sm_ppl.surrogates.modes import MAX_MODES, mode_shares, sample_modes
+from sm_ppl.surrogates.normalized import Tabulated
 from sm_ppl.surrogates.posterior import OVERDISPERSION, Posterior
-from sm_ppl.surrogates.stand_ins import Enveloped, StandIn, gaussian_draws, may_be_gaussian, thinned
+from sm_ppl.surrogates.stand_ins import (
+    DRAWS,
+    Enveloped,
+    NaturalStandIn,
+    StandIn,
+    gaussian_draws,
+    may_be_gaussian,
+    thinned,
+)
 from sm_ppl.tracing.draws import notable
 from sm_ppl.tracing.tails import find_impropriety
 
@@ -68,11 +77,18 @@ def _stand_ins(peaks: Peaks) -> Iterator[StandIn | None]:
     if gaussian := _gaussian(peaks):
         yield gaussian
     _compact(peaks)
+    likelihood, posterior, mode, rng = peaks.likelihood, peaks.posterior, peaks.modes[0], peaks.rng
+    tables = [part for part in likelihood.parts if isinstance(part, Tabulated)]
     if _may_stand_in(peaks):
-        mode, rng = peaks.modes[0], peaks.rng
-        for rough in thinned(peaks.likelihood, peaks.posterior.spread(mode, 4, 1, rng), rng):
-            stand_in = StandIn(peaks.posterior, rough, mode, rng)
+        for rough in thinned(likelihood, posterior.spread(mode, 4, 1, rng), rng, len(mode.centre)):
+            stand_in = StandIn(posterior, rough, mode, rng)
             if stand_in.holds(gaussian_draws(mode, rng), rng):
+                yield stand_in
+    if likelihood.cost > _DEAR and len(peaks.modes) == 1 and tables == likelihood.parts:
+        points = posterior.spread(mode, DRAWS, 1, rng)
+        for rough in thinned(likelihood, points[:4], rng, sum(part.slopes.shape[1] for part in tables)):
+            stand_in = NaturalStandIn(posterior, likelihood, rough, mode.centre)
+            if stand_in.holds(points, rng):
                 yield stand_in
     yield None
 

@@ -18,7 +18,7 @@ MAX_SHIFT = 0.1
 _MAX_SPREAD, _HARMLESS_SPREAD = 0.5, 0.05
 """The standard deviations of log importance weights past which they show nothing, and below which nothing can move."""
 
-_FIRST_DRAWS, _DRAWS = 24, 384
+_FIRST_DRAWS, DRAWS = 24, 384
 _PAIRS = 24
 _LEAST_TERMS = 512
 
@@ -72,7 +72,7 @@ class StandIn:
         ]
         self._gradient = np.mean(gaps, 0)
         self._hessian = exact.hessian(centre) - self._plain.hessian(centre)
-        self.surrogate = Quadratic(like, rough, centre, self._gradient, self._hessian)
+        self.surrogate: Surrogate = Quadratic(like, rough, centre, self._gradient, self._hessian)
         terms = sum(rule.size for rule in rough.rules) if rough else 0
         self.name = f"a sum of {terms:,} terms, corrected at the mode," if rough else "a Gaussian at the mode"
 
@@ -87,10 +87,9 @@ class StandIn:
 
     def holds(self, points: np.ndarray, rng: np.random.Generator) -> bool:
         """Whether importance weights towards the exact posterior leave the moments of its draws as they are."""
-        points, log_weights = rng.permutation(points)[:_DRAWS], list[float]()
-        for point, offset in zip(points, points - self.centre, strict=True):
-            quadratic = offset @ (self._gradient + self._hessian @ offset / 2)
-            log_weights.append(self._plain.value(point) + quadratic - self.exact.value(point))
+        points, log_weights = rng.permutation(points)[:DRAWS], list[float]()
+        for point in points:
+            log_weights.append(self._value(point) - self.exact.value(point))
             self.shift = float(np.std(log_weights))
             if len(log_weights) == _FIRST_DRAWS and not _HARMLESS_SPREAD < self.shift < _MAX_SPREAD:
                 break
@@ -101,9 +100,39 @@ class StandIn:
             self.shift = float(np.abs(changes).max())
         return self.shift < MAX_SHIFT
 
+    def _value(self, point: np.ndarray) -> float:
+        offset = point - self.centre
+        return float(self._plain.value(point) + offset @ (self._gradient + self._hessian @ offset / 2))
+
+
+class Corrected(Surrogate):
+    """A rough table of statistics, with the exact one's mean and covariance at a point."""
+
+    method = Likelihood.method
+
+    def __init__(self, exact: Likelihood, rough: Likelihood, centre: np.ndarray) -> None:
+        self.function, self.start, self.cost, self.rough = exact.function, centre, rough.cost, rough
+        pairs, array = zip(exact.expansion(centre), rough.expansion(centre), strict=True), exact.function.backend.array
+        self._gaps = tuple(tuple(map(array, (ours[0], ours[1] - its[1], ours[2] - its[2]))) for ours, its in pairs)
+
+    def energy(self, run: Run) -> Array:
+        return self.rough.energy(run) + self.rough.expanded(run, self._gaps)
+
+
+class NaturalStandIn(StandIn):
+    """Corrected in the natural parameters, and so as good under a prior that is far from a Gaussian."""
+
+    def __init__(self, exact: Posterior, likelihood: Likelihood, rough: Likelihood, centre: np.ndarray) -> None:
+        self.exact, self.surrogate, self.shift = exact, Corrected(likelihood, rough, centre), np.inf
+        self._plain = Posterior(exact.structure, self.surrogate, jacobian=True)
+        self.name = f"a sum of {sum(rule.size for rule in rough.rules):,} terms, corrected in the natural parameters,"
+
+    def _value(self, point: np.ndarray) -> float:
+        return self._plain.value(point)
+
 
 def gaussian_draws(laplace: Laplace, rng: np.random.Generator) -> np.ndarray:
-    return laplace.centre + rng.standard_normal((_DRAWS, len(laplace.centre))) @ laplace.root.T
+    return laplace.centre + rng.standard_normal((DRAWS, len(laplace.centre))) @ laplace.root.T
 
 
 def may_be_gaussian(exact: Posterior, laplace: Laplace, rng: np.random.Generator) -> bool:
@@ -113,12 +142,15 @@ def may_be_gaussian(exact: Posterior, laplace: Laplace, rng: np.random.Generator
     return bool(np.std(gaps) < _MAX_SPREAD) or not exact.surrogate.is_whole
 
 
-def thinned(likelihood: Likelihood, points: np.ndarray, rng: np.random.Generator) -> Iterator[Likelihood]:
-    """Ever larger samples of the nodes that hold mass around `points`, while they are much cheaper than all of them."""
+def thinned(likelihood: Likelihood, points: np.ndarray, rng: np.random.Generator, size: int) -> Iterator[Likelihood]:
+    """Ever larger samples of the nodes that hold mass around `points`, while they are much cheaper than all of them.
+
+    `size` is the number of parameters that the correction is in.
+    """
     function, rules = likelihood.function, likelihood.rules
     values, sums = [values_at(function, point) for point in points], [rule for rule in rules if isinstance(rule, Sum)]
     # The noise in a sample's third cumulants is what the correction leaves.
-    terms = max(_LEAST_TERMS, points.shape[1] ** 3 / sum(function.rows), *(4 * rule.rows for rule in sums))
+    terms = max(_LEAST_TERMS, size**3 / sum(function.rows), *(4 * rule.rows for rule in sums))
     while 3 * terms < sum(rule.size for rule in sums):
         small = {rule: rule.thinned(values, int(terms / rule.rows), rng) for rule in sums if rule.size > terms}
         yield likelihood.with_rules([small.get(rule, rule) for rule in rules])  # type: ignore[call-overload]
