@@ -16,6 +16,7 @@ class Shortcut(StrEnum):
     REDUCTION = "Reducing the rows to fixed statistics"
     ONE_START = "Searching from one start"
     SHARED_DENSITY = "One density for all rows"
+    WALLS = "Confining a bound's parameter to what the data allows"
     LAPLACIAN = "The forward Laplacian"
     TRACE = "Running a traced graph"
     REPLAY = "Replaying the graph in JAX"

@@ -3,6 +3,7 @@
 from importlib import import_module
 
 import numpy as np
+from scipy import optimize, special
 
 
 class Library:
@@ -139,3 +140,33 @@ def assert_recovers(fit, truth, largest_stderr, name="t"):
 def grid_draws(rng, grid, log_density, n):
     p = np.exp(log_density - log_density.max())
     return grid[rng.choice(len(grid), n, p=p / p.sum())]
+
+
+def maximum(log_likelihood, start):
+    """The peak of the sum of ``log_likelihood(t)``, which has a value for each row, and its sandwich errors."""
+
+    def loss(t):
+        return -np.nan_to_num(log_likelihood(t).sum(), nan=-1e100)
+
+    with np.errstate(all="ignore"):
+        t = optimize.minimize(loss, np.array(start, float), method="BFGS", jac="3-point").x
+    steps = 1e-4 * np.eye(len(t))
+
+    def gradients(t):
+        return np.stack([log_likelihood(t + step) - log_likelihood(t - step) for step in steps], 1) / 2e-4
+
+    bread = np.linalg.inv([(gradients(t - step) - gradients(t + step)).sum(0) / 2e-4 for step in steps])
+    return t, np.linalg.norm(gradients(t) @ bread, axis=0)
+
+
+def assert_peak(fit, answer, within=0.02, errors=0.1, name="t"):
+    """The estimate is `within` standard errors of the `maximum`, and its errors are within a share `errors`."""
+    assert_close((numpy(fit.params[name]) - answer[0]) / answer[1], 0, atol=within)
+    assert_close(fit.stderr[name], answer[1], errors)
+
+
+def grid_moments(log_density, *axes):
+    """The means and standard deviations of a density on a grid."""
+    points = np.stack(np.meshgrid(*axes, indexing="ij"), -1).reshape(-1, len(axes))
+    shares = special.softmax([log_density(*point) for point in points])
+    return shares @ points, np.sqrt(shares @ (points - shares @ points) ** 2)

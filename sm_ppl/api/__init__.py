@@ -8,11 +8,12 @@ from sm_ppl.api.fitting import Fitting
 from sm_ppl.api.graphs import Graphs
 from sm_ppl.api.loading import Loading
 from sm_ppl.api.posteriors import Posteriors
+from sm_ppl.api.predictions import Predictions
 from sm_ppl.api.sampling import Drawing
 from sm_ppl.tracing.failures import explaining
 
 
-class Verbs(Adapters, Assessment, Fitting, Graphs, Loading, Posteriors, Drawing):
+class Verbs(Adapters, Assessment, Fitting, Graphs, Loading, Posteriors, Predictions, Drawing):
     """All of them."""
 
 

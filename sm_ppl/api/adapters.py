@@ -10,6 +10,7 @@ from sm_ppl.backends import Function
 from sm_ppl.data.arguments import align_arguments
 from sm_ppl.data.tables import as_matrix
 from sm_ppl.errors import ScoreMatchingError, listed, require_count
+from sm_ppl.normalizers.seen import with_normalized_leaves
 from sm_ppl.planning.networks import choose_sigmas
 from sm_ppl.results.training import training_of
 from sm_ppl.tracing.network import Network
@@ -108,6 +109,7 @@ class Adapters(Verb):
         model_kwargs: Mapping[str, Any] | None = None,
         data: Names = None,
         support: Any = None,
+        missing: str = "raise",
     ) -> ScoreModel:
         """Make a score model of an observed site's density at given values of the params and latents.
 
@@ -123,7 +125,7 @@ class Adapters(Verb):
             ``params``, tables are aligned with the columns that it was fitted to.
         site : str, optional
             Needed only where several sites are scored.
-        model_kwargs, data, support
+        model_kwargs, data, support, missing
             As for `fit`.
 
         Returns
@@ -133,15 +135,29 @@ class Adapters(Verb):
         training = training_of(params or {})
         args, model_kwargs = align_arguments(training.columns, model, args, model_kwargs)
         with self._host.isolated():
-            program = bind_trained(self._host, model, args, model_kwargs, params, drawn=[site] if site else [])
+            program = bind_trained(
+                self._host,
+                model,
+                args,
+                model_kwargs,
+                params,
+                drawn=lambda each: each.unnormalized or each.name == site,
+                missing=missing,
+            )
             if program.parameters:
                 raise ScoreMatchingError(
                     f"The latent site {program.names()} has no value. Pass one in "
                     "params=, such as fit(...).params or a guide's median."
                 )
-            blocks = find_structure(program, None, data, support, also=site).blocks
+            structure = find_structure(program, None, data, support, also=site)
+            blocks = structure.blocks
             chosen = [block for block in blocks if site is None or site in (part.name for part in block.parts)]
             if len(chosen) != 1:
                 raise ScoreMatchingError(f"Set site= to one of {listed([block.parts[0].name for block in blocks])}.")
-            run = program.run({})
-            return Fitted(run, chosen[0], training.site_columns | site_columns(run, chosen[0]), not training.digests)
+            run = with_normalized_leaves(program.run({}), chosen)
+            return Fitted(
+                run,
+                chosen[0],
+                training.site_columns | site_columns(run, chosen[0]),
+                not (training.digests or structure.needs_likelihood),
+            )

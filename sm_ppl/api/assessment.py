@@ -1,16 +1,20 @@
 """Normalizers, and judging and comparing models."""
 
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from sm_ppl.api.base import Verb, bind_posterior
+from sm_ppl.api.base import Verb
+from sm_ppl.api.draws import bind_draws
 from sm_ppl.api.rebinding import rebind, require_refittable
-from sm_ppl.errors import ScoreMatchingError, require_count
+from sm_ppl.errors import ScoreMatchingError, listed, require_count
 from sm_ppl.estimation.stein import SteinTest, covariance_at_size, stein_test
 from sm_ppl.normalizers.pointwise import log_likelihood
+from sm_ppl.normalizers.seen import with_normalized_leaves
 from sm_ppl.normalizers.simulation import LogNormalizer, log_normalizer
 from sm_ppl.objectives import Objective
 from sm_ppl.planning.comparison import held_out_losses, rank
@@ -21,8 +25,10 @@ from sm_ppl.results.arviz import groups_of, to_arviz, with_group
 from sm_ppl.results.fit import Fit
 from sm_ppl.results.labels import find_labels
 from sm_ppl.results.origin import Origin
+from sm_ppl.tracing.blocks import Block
+from sm_ppl.tracing.program import Run
 from sm_ppl.tracing.score_model import ScoreModel
-from sm_ppl.tracing.structure import Names
+from sm_ppl.tracing.structure import Names, Selection
 
 
 class Assessment(Verb):
@@ -56,6 +62,7 @@ class Assessment(Verb):
         data: Names = None,
         support: Any = None,
         params: Mapping[str, Any] | None = None,
+        missing: str | None = None,
         model_kwargs: Mapping[str, Any] | None = None,
         seed: int | None = None,
     ) -> Any:
@@ -68,7 +75,7 @@ class Assessment(Verb):
             From `sample_posterior`, by the likelihood.
         *args
             The model's arguments.
-        sites, data, support, params, model_kwargs, seed
+        sites, data, support, params, missing, model_kwargs, seed
             As for `sample_predictive`.
 
         Returns
@@ -84,8 +91,14 @@ class Assessment(Verb):
                 "Draw it with sample_posterior(..., refine=True), or use sm.compare."
             )
         with self._host.isolated():
-            selection = sites, data, support
-            program, structure, draws = bind_posterior(self._host, model, groups, args, model_kwargs, params, selection)
+            selection = Selection(sites, data, support)
+            program, structure, draws, absent, _ = bind_draws(
+                self._host, model, idata, args, model_kwargs, params, selection, missing
+            )
+            if absent:
+                raise ScoreMatchingError(
+                    f"The posterior has no draws of the latent site {listed(absent)}. Is it this model's?"
+                )
             if program.placeholders:
                 raise ScoreMatchingError(f"Site '{next(iter(program.placeholders))}' has no data. Pass it.")
             found, error = log_likelihood(program, structure, draws, generator(seed))
@@ -102,6 +115,7 @@ class Assessment(Verb):
         *args: Any,
         objective: Objective | None = None,
         folds: int = 5,
+        missing: str | None = None,
         model_kwargs: Mapping[str, Any] | None = None,
         seed: int | None = 0,
         progress: bool | None = None,
@@ -116,8 +130,11 @@ class Assessment(Verb):
             The models' arguments. New rows are scored as they are. On its training rows, which are the default,
             each model is cross-validated, and so fitted again for each fold.
         objective : Objective, optional
-            The default suits the support.
+            The default suits the support. If any of the models has a mixture, missing cells, censoring or a moving
+            bound, which no score can judge, the loss is the negative log likelihood.
         folds : int, optional
+        missing : {"raise", "marginalize"}, optional
+            As for `fit`. The default is what each was fitted with.
         model_kwargs : dict, optional
             Keyword arguments in place of those that the models were fitted with.
         seed, progress
@@ -134,7 +151,8 @@ class Assessment(Verb):
             raise ScoreMatchingError("compare takes a dict of fits by name, such as {'normal': fit, 'quartic': other}.")
         seed, scores, first = int(generator(seed).integers(2**31)), {}, None
         with self._host.isolated(), progress_bar(progress, "compare", len(fits)) as bar:
-            bound = {name: rebind(self._engine("auto"), fit, args, model_kwargs) for name, fit in fits.items()}
+            bound = {name: rebind(self._engine("auto"), fit, args, model_kwargs, missing) for name, fit in fits.items()}
+            by_likelihood = objective is None and any(each.structure.needs_likelihood for each in bound.values())
             refitted = {name: each.options for name, each in bound.items() if not each.fresh}
             clusters = next((each.clusters for each in refitted.values() if each.clusters is not None), None)
             for name in refitted:
@@ -142,17 +160,22 @@ class Assessment(Verb):
             for name, model in bound.items():
                 program, structure = model.program, model.structure
                 run = program.at(program.backend.array(program.start))
+                if not structure.blocks:
+                    raise ScoreMatchingError(f"The fit {name!r} scores no site. Fit it with sites= naming its data.")
                 rows = [program.backend.numpy(a) for block in structure.blocks for a in block.rows(run)]
                 outline = [
                     b.support.outline(program.backend, x) for b, x in zip(structure.blocks, rows[::2], strict=True)
                 ]
+                if by_likelihood:  # Likelihoods can be compared across supports, but not across kinds of measure.
+                    outline = [b.support.discrete(b.width).tolist() for b in structure.blocks]
+                    rows[::2] = [program.backend.numpy(b.data(run)) for b in structure.blocks]
                 first = first or (outline, rows)
-                if outline != first[0] or not all(map(np.array_equal, rows, first[1])):
+                if outline != first[0] or not all(map(partial(np.array_equal, equal_nan=True), rows, first[1])):
                     raise ScoreMatchingError(
                         f"The fit {name!r} scores other data, or on another support, than the first, so their losses "
                         "cannot be compared. Fit all models to the same rows, with the same support."
                     )
-                scores[name] = held_out_losses(model, objective, clusters, folds, seed)
+                scores[name] = held_out_losses(model, objective, by_likelihood, clusters, folds, seed)
                 bar.update()
         return rank(scores)
 
@@ -185,11 +208,19 @@ class Assessment(Verb):
             )
         host, origin = self._engine("auto"), fit._origin
         with host.isolated():
-            program, _, options, fresh = rebind(host, fit, args, model_kwargs)
+            program, structure, options, fresh = rebind(host, fit, args, model_kwargs)
+            run = program.at(host.backend.array(program.start))
+            if not structure.blocks or any(_is_unscorable(run, block) for block in structure.blocks):
+                raise ScoreMatchingError(
+                    "goodness_of_fit tests the score of complete rows, and so takes no missing cells, censoring, "
+                    "moving bound or atom. Compare the data with draws from sample_predictive."
+                )
+            program = with_normalized_leaves(run, structure.blocks).program
             options = Options(selection=options.selection, clusters=None if fresh else options.clusters)
 
             def test() -> SteinTest:
                 planner, covariance = Planner(program, options), origin.covariance if fresh else None
+                planner.structure = replace(planner.structure, needs_likelihood=None)
                 function = planner.scorable
                 planner.verify(program.start[None])
                 if fresh and covariance is None:  # A file of format 1 gives only the number of its rows.
@@ -198,3 +229,8 @@ class Assessment(Verb):
                 return stein_test(function, program.start, covariance, generator(seed))
 
             return host.backend.plan.run(test)
+
+
+def _is_unscorable(run: Run, block: Block) -> bool:
+    atom = any(run.sites[name].inflated for name in block.terms) and not block.support.discrete(block.width).all()
+    return block.marginal or block.censored or block.moves or atom

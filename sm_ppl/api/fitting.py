@@ -39,6 +39,7 @@ class Fitting(Verb):
         clusters: Any = None,
         calibration: str | float = "auto",
         refine: bool | str = "auto",
+        missing: str = "raise",
         optimizer: Any = None,
         batch_size: int | None = None,
         num_steps: int | None = None,
@@ -82,6 +83,9 @@ class Fitting(Verb):
         refine : {"auto", True, False}, optional
             True insists on the likelihood, and False on score matching. ``"auto"`` takes the likelihood where it is
             affordable, and otherwise score matching, which it refuses if the fitted mass lies away from the rows.
+        missing : {"raise", "marginalize"}, optional
+            With ``"marginalize"``, observed cells that are NaN, NA or masked are taken to be missing at random, and
+            are summed or integrated out of the likelihood.
         optimizer : callable or optax optimizer, optional
             For a network, in place of Adam. In Pyro it makes a ``torch.optim`` optimizer from a list of weights.
         batch_size, num_steps : int, optional
@@ -115,6 +119,7 @@ class Fitting(Verb):
             clusters=clusters,
             calibration=calibration,
             refine=refine,
+            missing=missing,
             model_kwargs=model_kwargs,
             seed=seed,
             progress=progress,
@@ -122,7 +127,7 @@ class Fitting(Verb):
         host, schedule = self._engine(engine), Schedule(optimizer, batch_size, num_steps, checkpoint)
 
         def bind_to(args: Any, kwargs: Any) -> Program:
-            return bind(host, model, args, kwargs, params, init)
+            return bind(host, model, args, kwargs, params, init, missing)
 
         def work(planner: Planner) -> Fit:
             if schedule == Schedule() and sum(parameter.layer for parameter in planner.program.parameters) < 2:

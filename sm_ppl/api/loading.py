@@ -110,10 +110,11 @@ def _origin(file: _File, host: Host, model: Any, args: Any, kwargs: Any, support
     kwargs = restore_keywords(header["options"], kwargs or {}, positional_names(model, len(args)))
     args, kwargs = align_arguments(training.columns, model, args, kwargs) if has_data else ((model.example,), {})
     options = unpack_options(header["options"], groups.get("options", {}), support, kwargs)
-    program = Program.bind(host, model, args, kwargs, held=groups.get("held"))
+    program = Program.bind(host, model, args, kwargs, held=groups.get("held"), missing=options.missing)
     file.require_shapes(program.probe(0).values)
     structure = find_structure(program, *options.selection)
-    require_same(path, "scored sites", header["model"], structure.describe())
+    if not structure.matches(header["model"]):
+        require_same(path, "scored sites", header["model"], structure.describe())
     run = program.run({name: host.backend.array(value) for name, value in groups["params"].items()})
     if header["version"] == 1 and program.arguments.columns.names:
         _require_entries(file, program)

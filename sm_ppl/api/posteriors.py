@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from sm_ppl.api.base import Verb, bind, bind_trained
+from sm_ppl.api.draws import observed_data
 from sm_ppl.data.batches import Data
 from sm_ppl.errors import ScoreMatchingError, recovering, require_choice, require_count
 from sm_ppl.objectives import Objective
@@ -36,6 +37,7 @@ class Posteriors(Verb):
         num_chains: int = 4,
         target_accept: float = 0.8,
         refine: bool | str = "auto",
+        missing: str = "raise",
         objective: Objective | None = None,
         sites: Names = None,
         data: Names = None,
@@ -67,7 +69,7 @@ class Posteriors(Verb):
             A value for each param site. In Pyro they default to the param store.
         seed : int, optional
             Makes the run repeatable.
-        refine, objective, sites, data, support, init, clusters, calibration, model_kwargs, engine, progress
+        refine, missing, objective, sites, data, support, init, clusters, calibration, model_kwargs, engine, progress
             As for `fit`.
 
         Returns
@@ -89,6 +91,7 @@ class Posteriors(Verb):
             clusters=clusters,
             calibration=calibration,
             refine=refine,
+            missing=missing,
             model_kwargs=model_kwargs,
             seed=seed,
             progress=progress,
@@ -98,7 +101,7 @@ class Posteriors(Verb):
         sampling = Sampling(method, num_samples, num_warmup, num_chains, progress, target_accept)
 
         def bind_to(args: Any, kwargs: Any) -> Program:
-            return _with_latents(bind_trained(host, model, args, kwargs, params, init=init))
+            return _with_latents(bind_trained(host, model, args, kwargs, params, init=init, missing=missing))
 
         with host.backend.placed(args), host.isolated():
             rows = Data.open(host.backend, args, model_kwargs)
@@ -118,6 +121,7 @@ class Posteriors(Verb):
         sites: Names = None,
         data: Names = None,
         support: Any = None,
+        missing: str = "raise",
         model_kwargs: Mapping[str, Any] | None = None,
         seed: int | None = None,
         progress: bool | None = None,
@@ -133,7 +137,7 @@ class Posteriors(Verb):
             What ``SVI`` trained. In Pyro it defaults to the param store.
         num_samples, num_chains : int, optional
             The draws are independent, and only arranged in chains.
-        sites, data, support, model_kwargs, seed, progress
+        sites, data, support, missing, model_kwargs, seed, progress
             As for `sample_posterior`.
 
         Returns
@@ -145,7 +149,7 @@ class Posteriors(Verb):
         require_count("num_chains", num_chains)
         host, count = self._host, num_chains * num_samples
         with host.isolated(), progress_bar(progress, "guide", count) as bar:
-            program = _with_latents(bind_trained(host, model, args, model_kwargs, params))
+            program = _with_latents(bind_trained(host, model, args, model_kwargs, params, missing=missing))
             structure = find_structure(program, sites, data, support)
             require_room_for(program.probe(0), count)
             trained = {**host.stored_params(program.trees), **host.flatten(params or {})}
@@ -167,6 +171,7 @@ class Posteriors(Verb):
         clusters: Any = None,
         calibration: str | float = "auto",
         refine: bool | str = "auto",
+        missing: str = "raise",
         model_kwargs: Mapping[str, Any] | None = None,
         engine: str = "auto",
         seed: int = 0,
@@ -179,9 +184,10 @@ class Posteriors(Verb):
         model : callable
         *args
             The arguments to calibrate on. Call the result with the same ones.
-        objective, sites, data, support, init, params, clusters, calibration, refine, model_kwargs, engine, seed
+        objective, sites, data, support, init, params, clusters, calibration, refine, missing
             As for `fit`.
-        progress : bool, optional
+        model_kwargs, engine, seed, progress
+            As for `fit`.
 
         Returns
         -------
@@ -197,6 +203,7 @@ class Posteriors(Verb):
             clusters=clusters,
             calibration=calibration,
             refine=refine,
+            missing=missing,
             model_kwargs=model_kwargs,
             seed=seed,
             progress=progress,
@@ -207,7 +214,7 @@ class Posteriors(Verb):
         host = self._engine(engine)
 
         def bind_to(args: Any, kwargs: Any) -> Program:
-            return bind(host, model, args, kwargs, options.params, options.init)
+            return bind(host, model, args, kwargs, options.params, options.init, options.missing)
 
         def work(planner: Planner) -> Calibrated:
             if planner.whole is None:
@@ -253,11 +260,10 @@ def _with_latents(program: Program) -> Program:
 def _groups(program: Program, structure: Structure, values: Any, chains: int, **attrs: Any) -> dict[str, Any]:
     run, numpy = program.probe(0), program.backend.numpy
     labels = find_labels(run)
-    observed = {site.name: numpy(site.value) for site in run.of_kind("observed")}
-    observed |= {name: numpy(value) for block in structure.blocks for name, value in block.values(run).items()}
+    attrs |= {} if program.gaps is None else {"missing": "marginalize"}
     posterior = {name: np.reshape(value, (chains, -1, *value.shape[1:])) for name, value in values.items()}
     return {
         "posterior": dataset(posterior, labels, support=structure.describe(), **attrs),
-        "observed_data": dataset(observed, labels, sampled=False),
+        "observed_data": dataset(observed_data(run, structure), labels, sampled=False),
         "constant_data": dataset({name: numpy(value) for name, value in program.held.items()}, labels, sampled=False),
     }

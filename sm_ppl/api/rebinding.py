@@ -29,7 +29,9 @@ _SAME_STDERR = 0.05
 """Relative: room for a small-sample correction, but not for clusters that matter."""
 
 
-def rebind(host: Host, fit: Fit, args: Any, keywords: Mapping[str, Any] | None = None) -> Rebound:
+def rebind(
+    host: Host, fit: Fit, args: Any, keywords: Mapping[str, Any] | None = None, missing: str | None = None
+) -> Rebound:
     """Without `args`, the arguments are those that `fit` or `load` was given. `keywords` replace theirs."""
     origin = fit._origin
     if isinstance(origin, Network):
@@ -45,7 +47,9 @@ def rebind(host: Host, fit: Fit, args: Any, keywords: Mapping[str, Any] | None =
     replaced = {*positional_names(old.model, len(args)), *keywords}
     kept = {name: value for name, value in (options.model_kwargs or {}).items() if name not in replaced}
     args, kwargs = align_arguments(training.columns, old.model, args, {**kept, **keywords})
-    program = Program.bind(host, old.model, args, kwargs, held=old.held, init=fit.params)
+    program = Program.bind(
+        host, old.model, args, kwargs, held=old.held, init=fit.params, missing=missing or options.missing
+    )
     structure, run = find_structure(program, *options.selection), program.probe(0)
     if training.digests:
         fresh = data_digest(run, structure, training.columns) not in training.digests

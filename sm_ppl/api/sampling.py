@@ -1,6 +1,5 @@
 """Drawing data from fitted models."""
 
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from math import prod
@@ -8,22 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from sm_ppl.api.base import Verb, bind_posterior
+from sm_ppl.api.base import Verb
 from sm_ppl.errors import ScoreMatchingError, recovering, require_choice, warn
 from sm_ppl.planning.mass import Unchecked, find_misplaced
 from sm_ppl.planning.options import generator
-from sm_ppl.results.arviz import dataset, groups_of, to_arviz, with_group
+from sm_ppl.results.arviz import dataset, to_arviz
 from sm_ppl.results.diagnostics import diagnose
 from sm_ppl.results.labels import Labels, find_labels
 from sm_ppl.samplers.annealed import annealed_langevin, plain_langevin
 from sm_ppl.samplers.chains import Draws
 from sm_ppl.samplers.densities import sample_density
-from sm_ppl.samplers.predictive import predict
 from sm_ppl.samplers.run import Sampling
 from sm_ppl.tracing.conditional import Conditional
 from sm_ppl.tracing.network import Network
 from sm_ppl.tracing.score_model import Fitted, ScoreModel
-from sm_ppl.tracing.structure import Names
 from sm_ppl.tracing.tails import require_normalizable
 
 EDGE_TARGET_ACCEPT = 0.95
@@ -87,8 +84,13 @@ class Drawing(Verb):
                 return sample_density(host, density, settings, generator(seed), auto, network)
 
         def posterior_of(draws: Draws) -> Any:
-            values = density.block.export(draws.positions, (*draws.positions.shape[:2], *density.batch_shape))
             with host.isolated():
+                rows = (
+                    host.backend.numpy(density.to_data(host.backend.array(draws.positions)))
+                    if density.block.frame
+                    else draws.positions
+                )
+                values = density.block.export(rows, (*rows.shape[:2], *density.batch_shape))
                 labels = Labels() if network else find_labels(density.whole)
             labels.columns = score_model.columns
             labels.dims = {
@@ -105,60 +107,6 @@ class Drawing(Verb):
         if method != "annealed":  # Its draws are independent.
             posterior.attrs.update(diagnose(posterior, draws.stats["diverging"]))
         return to_arviz({"posterior": posterior, "sample_stats": dataset(draws.stats, Labels())})
-
-    def sample_predictive(
-        self,
-        model: Any,
-        idata: Any,
-        *args: Any,
-        sites: Names = None,
-        data: Names = None,
-        support: Any = None,
-        params: Mapping[str, Any] | None = None,
-        model_kwargs: Mapping[str, Any] | None = None,
-        engine: str = "auto",
-        seed: int | None = None,
-        progress: bool | None = None,
-    ) -> Any:
-        """Draw a new data set for each posterior draw.
-
-        Each row of an unnormalized site gets its own MALA chain, which runs until the chains have forgotten
-        their starts, or starts from tempered draws where modes are separated. Ordinary sites are drawn directly.
-
-        Parameters
-        ----------
-        model : callable
-        idata : arviz.InferenceData or xarray.DataTree
-            From `sample_posterior` or `sample_guide`.
-        *args
-            The model's arguments. They may hold new covariates, and None for the data.
-        params : dict, optional
-            Values of the param sites. The default is those that the posterior was drawn with.
-        sites, data, support, model_kwargs, engine, seed, progress
-            As for `sample_posterior`.
-
-        Returns
-        -------
-        arviz.InferenceData or xarray.DataTree
-            A copy of `idata` with ``posterior_predictive``, whose attribute ``plan`` gives the routes taken.
-
-        Raises
-        ------
-        ScoreMatchingError
-            If the inner chains do not mix.
-        """
-        host, groups = self._engine(engine), groups_of(idata)
-
-        def draw() -> Any:
-            selection = sites, data, support
-            program, structure, draws = bind_posterior(host, model, groups, args, model_kwargs, params, selection)
-            found = predict(program, structure, draws, generator(seed), progress)
-            labels = find_labels(program.run({name: program.held[name] for name in draws}))
-            return with_group(groups, "posterior_predictive", found, labels, plan=str(host.backend.plan))
-
-        with host.backend.placed(args), host.isolated():
-            extended = host.backend.plan.run(draw)
-        return to_arviz(extended)
 
 
 def _warn_of_misplaced(density: Conditional, draws: Draws, rng: np.random.Generator) -> None:

@@ -51,6 +51,8 @@ class ScoreMatchingLossBase:
         sites, changing ones.
     refine : {"auto", True, False}, optional
         As for `sample_posterior`, on a model with latent sites.
+    missing : {"raise", "marginalize"}, optional
+        As for `fit`. Missing cells, censoring and mixtures take the likelihood even on params alone.
     """
 
     host: Host
@@ -67,10 +69,16 @@ class ScoreMatchingLossBase:
         full_args: tuple[Any, ...] | None = None,
         clusters: Any = None,
         refine: bool | str = "auto",
+        missing: str = "raise",
     ) -> None:
         require_count("num_particles", num_particles)
         self.options = Options(
-            objective, Selection(sites, data, support), clusters=clusters, calibration=calibration, refine=refine
+            objective,
+            Selection(sites, data, support),
+            clusters=clusters,
+            calibration=calibration,
+            refine=refine,
+            missing=missing,
         )
         if not isinstance(full_args, tuple | list | None):
             raise ScoreMatchingError("full_args must be a tuple of the model's arguments, such as (x,).")
@@ -108,16 +116,16 @@ class ScoreMatchingLossBase:
         require_estimable(program.probe(0))
         options, weight, batches = self.options, self.options.calibration, self.full_args is not None
         latent, tempered = program.flags("latent").any(), weight == "temperature"
-        if options.refine is True and not latent:
+        needed = bool(structure.needs_likelihood or not structure.blocks)
+        if options.refine is True and not (latent or needed):
             raise ScoreMatchingError(
                 "On params alone this loss is score matching. For the likelihood's peak use sm.fit."
             )
-        if latent and (weight in ("auto", "sandwich") or options.refine is True):
+        if needed or (latent and (weight in ("auto", "sandwich") or options.refine is True)):
             if not whole:
                 raise ScoreMatchingError(f"A posterior cannot be calibrated on one batch of the rows. {_REMEDY}")
-            return Calibrated(
-                program, structure, settled(Planner(program, options), lambda _: None), self._remedy, batches
-            )
+            planner = Planner(program, options)
+            return Calibrated(planner.program, structure, settled(planner, lambda _: None), self._remedy, batches)
         if latent and tempered:
             planner = Planner(program, options)
             minimum = planner.minimum(lambda _: None)
@@ -146,7 +154,7 @@ class ScoreMatchingLossBase:
         )
 
     def _bind(self, model: Any, args: Any, kwargs: Any, subsample: bool = False) -> tuple[Program, Structure]:
-        program = Program.bind(self.host, model, args, kwargs, subsample=subsample)
+        program = Program.bind(self.host, model, args, kwargs, subsample=subsample, missing=self.options.missing)
         return program, find_structure(program, *self.options.selection)
 
     def _bind_batch(self, model: Any, args: Any, kwargs: Any, error: Exception) -> tuple[Program, Structure]:
@@ -171,7 +179,9 @@ class ScoreMatchingLossBase:
             weight = self.options.calibration
             if isinstance(weight, str) and not program.flags("latent").any():
                 weight = 1.0
-            if not isinstance(weight, str) and not any(objective.uses_scales for objective in objectives):
+            if not (isinstance(weight, str) or structure.needs_likelihood) and not any(
+                objective.uses_scales for objective in objectives
+            ):
                 run = program.probe(0)
                 terms = [
                     Term(ModelDensity(run, block), objective, Scales(*np.ones((3, block.width))))

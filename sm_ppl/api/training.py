@@ -34,6 +34,11 @@ def fit_network(host: Host, model: Network, data: Data, schedule: Schedule, opti
             "A network is fitted to one array of real-valued rows, without sites=, data=, support=, init=, params=, "
             "clusters= or refine=. For another support, call the network inside an Unnormalized."
         )
+    if options.missing != "raise":
+        raise ScoreMatchingError(
+            "A network is trained by score matching, which cannot integrate cells out. Train it on the complete rows, "
+            "and restore the others under fit.score_model.distribution() as a prior."
+        )
     data = data.unsharded()
     long = None if data.fits_in_memory else data
     if long and (missing := long.first_missing()) is not None:

@@ -135,6 +135,10 @@ class Torch(Backend):
     def lgamma(self, x: Array) -> Array:
         return torch.lgamma(x)
 
+    def whiten(self, matrix: Array, vector: Array) -> tuple[Array, Array]:
+        factor = self.evaluate(torch.linalg.cholesky, matrix)
+        return factor, torch.linalg.solve_triangular(factor, vector[..., None], upper=False)[..., 0]
+
     def silu(self, x: Array) -> Array:
         return torch.nn.functional.silu(x)
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ import numpy as np
 from sm_ppl.backends import Array, Backend
 from sm_ppl.errors import listed
 from sm_ppl.supports import Support
+from sm_ppl.supports.frames import Frame
 
 
 class Part(NamedTuple):
@@ -32,11 +33,14 @@ class Layout:
     ----------
     summed : bool
         Whether the log density is known only as a total over the rows.
+    frame : Frame or None
+        Where bounds vary, the map from `support` to each row's own. Rows and log densities are then on `support`.
     """
 
     parts: tuple[Part, ...]
     support: Support
     summed: bool = False
+    frame: Frame | None = field(default=None, compare=False)
 
     @property
     def label(self) -> str:

@@ -1,26 +1,68 @@
 """The part of the unnormalized distributions that both hosts share."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, ClassVar, NoReturn
+from copy import copy
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any, ClassVar
 
 import numpy as np
 
 from sm_ppl.backends import Array, Backend, Function
 from sm_ppl.errors import ScoreMatchingError
+from sm_ppl.supports import parse_support
+from sm_ppl.supports.frames import Ends
+from sm_ppl.supports.parse import is_interval
 
-_PERMITTED = ContextVar("sm_ppl_permitted", default=False)
+
+@dataclass
+class Known:
+    """What the library has found of an unnormalized distribution that a host's wrapper is about to call.
+
+    Attributes
+    ----------
+    log_mass : array or None
+        Its log normalizer.
+    drawn : array or None
+        A draw from it, for each entry of its batch.
+    inflated : bool
+        Whether the wrapper has an atom at zero.
+    inputs : list
+        Receives the values that ``log_prob`` is given.
+    """
+
+    log_mass: Array = None
+    drawn: Array = None
+    inflated: bool = False
+    inputs: list[Array] = field(default_factory=list)
+
+
+class NotDrawable(ScoreMatchingError, NotImplementedError):
+    """NumPyro's ways to start a chain turn to another on the second kind of error."""
+
+
+_KNOWN: ContextVar[Mapping[object, Known] | None] = ContextVar("sm_ppl_known", default=None)
 
 
 @contextmanager
-def permitted(allowed: bool = True) -> Iterator[None]:
-    """Let ``log_prob`` give the unnormalized density, which wrappers such as masks need."""
-    token = _PERMITTED.set(allowed)
+def permitted(known: Mapping[object, Known] | None) -> Iterator[None]:
+    """Unless `known` is None, let ``log_prob`` answer. Its keys are the distributions' `identity`."""
+    token = _KNOWN.set(known)
     try:
         yield
     finally:
-        _PERMITTED.reset(token)
+        _KNOWN.reset(token)
+
+
+def require_permission(kind: str, setting_up: bool) -> None:
+    if _KNOWN.get() is None and not setting_up:
+        raise ScoreMatchingError(
+            f"{kind} site has no log_prob, so ordinary inference on it would be wrong. Use "
+            "sm.score_matched(model, *args) in place of the model, or sm.sample_posterior, sm.fit or "
+            "sm.ScoreMatchingLoss. The unnormalized value is log_density(x)."
+        )
 
 
 class UnnormalizedBase:
@@ -38,49 +80,108 @@ class UnnormalizedBase:
         Where the data lies. The default is the real line. A list has a constraint for each column.
     event_shape : tuple of int, optional
         The shape of one row.
+    batch_shape : tuple of int, optional
+        That of the parameters which `log_density` closes over, where the host has to know it: ``(k,)`` for the k
+        components of a ``MixtureSameFamily``.
     """
 
     backend: ClassVar[Backend]
+    batch_shape: Any
+    event_shape: Any
     # A network sets these: whether more than its derivatives is known, and its log density at each row's sigma.
     has_values = True
     at_noise: Function | None = None
 
-    def __init__(self, log_density: Function, *, support: Any = None, event_shape: Any = ()) -> None:
+    examples: np.ndarray | None = None  # Flat rows that are typical of it, where a prior has any.
+    cells: Array = None  # A mask for single entries of its rows.
+
+    def __init__(
+        self, log_density: Function, *, support: Any = None, event_shape: Any = (), batch_shape: Any = ()
+    ) -> None:
         if not callable(log_density):
             raise ScoreMatchingError("log_density must be a function of the data, such as lambda y: -y**2.")
-        self.log_density = log_density
-        self.declared_support = support
-        self._initialize(tuple(map(int, np.atleast_1d(event_shape))))
+        self.log_density, self.declared_support = log_density, support
+        # Copies that a plate or a wrapper expands keep these two.
+        self.identity, self.own_shape = object(), tuple(map(int, np.atleast_1d(batch_shape)))
+        self._initialize(self.own_shape, tuple(map(int, np.atleast_1d(event_shape))))
 
-    def _initialize(self, event_shape: tuple[int, ...]) -> None:
+    def _initialize(self, batch_shape: tuple[int, ...], event_shape: tuple[int, ...]) -> None:
         raise NotImplementedError
 
     def _is_setting_up(self) -> bool:
         """Whether the host is only looking for a guide's starting point."""
         return False
 
+    def _is_starting(self) -> bool:
+        """Whether the host wants a draw only to learn its shape, or to start from."""
+        return False
+
+    def expand(self, batch_shape: Any, _instance: Any = None) -> Any:
+        new = copy(self)
+        new._initialize(np.broadcast_shapes(tuple(batch_shape), tuple(self.batch_shape)), tuple(self.event_shape))
+        return new
+
+    def mask(self, mask: Any) -> Any:
+        """Leave out rows or, with a mask of the data's own shape, mark single entries as missing."""
+        shape, event = tuple(getattr(mask, "shape", ())), tuple(self.event_shape)
+        rows = len(shape) - len(event)
+        if not (event and rows > 0 and shape[rows:] == event and len(self.batch_shape) <= rows):
+            return super().mask(mask)  # type: ignore[misc]
+        new = copy(self)
+        new.cells = self.backend.array(mask) if self.cells is None else self.cells & self.backend.array(mask)
+        return new
+
     def log_prob(self, value: Array, *_: Any) -> Array:
-        if not (_PERMITTED.get() or self._is_setting_up()):
-            raise ScoreMatchingError(
-                "An Unnormalized site has no log_prob, so ordinary inference on it would be wrong. Use "
-                "sm.score_matched(model, *args) in place of the model, or sm.sample_posterior, sm.fit or "
-                "sm.ScoreMatchingLoss. The unnormalized value is log_density(x)."
+        require_permission("An Unnormalized", self._is_setting_up())
+        known = (_KNOWN.get() or {}).get(self.identity)
+        if known is None:
+            return self.log_density(value)
+        known.inputs.append(value)
+        result = self._checked(value) if known.log_mass is None else self._normalized(value, known)
+        return self.backend.xp.broadcast_to(result, np.broadcast_shapes(result.shape, tuple(self.batch_shape)))
+
+    def sample(self, *args: Any, **kwargs: Any) -> Array:
+        extra = kwargs.get("sample_shape", args[-1] if args and isinstance(args[-1], tuple) else ())
+        shape, known = (*extra, *self.batch_shape, *self.event_shape), (_KNOWN.get() or {}).get(self.identity)
+        if known and known.drawn is not None and tuple(known.drawn.shape) == shape:
+            return known.drawn
+        if known:
+            raise NotDrawable(
+                "Its wrapper draws in another order than the rows'. Give its weights the rows' full shape."
             )
+        if self._is_starting():
+            event, backend = tuple(self.event_shape), self.backend
+            point = parse_support(backend, self.declared_support, event).typical(backend, prod(event))
+            point = point if self.examples is None else self.examples[0]
+            return backend.array(np.broadcast_to(point.reshape(event), shape))
+        raise NotDrawable(
+            "An Unnormalized site cannot be drawn directly. Give it data with obs=, and draw from it with "
+            "sm.sample or sm.sample_predictive."
+        )
+
+    def _checked(self, value: Array) -> Array:
         result = self.log_density(value)
-        rows = tuple(value.shape[: value.ndim - len(self.event_shape)])  # type: ignore[attr-defined]
-        shape = tuple(getattr(result, "shape", ()))
-        if shape != rows and _PERMITTED.get():
+        rows = np.broadcast_shapes(tuple(value.shape[: value.ndim - len(self.event_shape)]), self.own_shape)
+        if (shape := tuple(getattr(result, "shape", ()))) != rows:
             raise ScoreMatchingError(
                 f"log_density gave shape {shape} for data of shape {tuple(value.shape)}, but must give one "
-                f"value for each row: shape {rows}. Do not sum over rows, and set event_shape to the shape "
-                "of one row."
+                f"value for each row: shape {rows}. Do not sum over rows, set event_shape to the shape "
+                "of one row and, for a mixture's components, batch_shape to their number."
             )
         return result
 
-    def sample(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise ScoreMatchingError(
-            "An Unnormalized site cannot be drawn directly. Give it data with obs=, and draw from it with "
-            "sm.sample or sm.sample_predictive."
+    def _normalized(self, value: Array, known: Known) -> Array:
+        """A wrapper may ask about values that only its other parts have mass at."""
+        xp = self.backend.xp
+        if not is_interval(self.declared_support) or (self.declared_support is None and not known.inflated):
+            return self._checked(value) - known.log_mass
+        ends = Ends.of(self.backend, self.declared_support)
+        inside = (value >= ends.lower_bound) & (value <= ends.upper_bound)
+        if known.inflated and not ends.is_discrete:  # The hosts would add a density to the atom's probability.
+            inside = inside & (value != 0)
+        result = self._checked(xp.where(inside, value, ends.interior(xp))) - known.log_mass
+        return xp.where(
+            xp.all(inside.reshape((*inside.shape[: inside.ndim - len(self.event_shape)], -1)), axis=-1), result, -np.inf
         )
 
 
@@ -115,7 +216,9 @@ class ExponentialFamilyBase(UnnormalizedBase):
     ) -> None:
         self.statistics, self.log_base = statistics, log_base
         self.natural = self.backend.floating(self.backend.array(natural))
-        super().__init__(self._own_density, support=support, event_shape=event_shape)
+        super().__init__(
+            self._own_density, support=support, event_shape=event_shape, batch_shape=self.natural.shape[:-1]
+        )
 
     def _own_density(self, x: Array) -> Array:
         return self.log_density_at(x, self.natural)

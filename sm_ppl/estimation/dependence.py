@@ -74,7 +74,7 @@ class Independent(Dependence):
 
     def _units(self, batch: Samples) -> Units:
         counts = [self.reader.backend.numpy(sample.count) for sample in batch]
-        copies = np.zeros(max(each[-1] for each in self.members) + 1)
+        copies = np.zeros(max((each[-1] for each in self.members), default=-1) + 1)
         for members, count in zip(self.members, counts, strict=True):
             copies[members] = np.maximum(copies[members], np.maximum(count, count > 0))
 

@@ -40,11 +40,11 @@ class EstimatingFunction:
     def __init__(self, terms: Sequence[ModelTerm], reader: Reader, dependence: Dependence) -> None:
         self.terms, self.reader, self.dependence, self.pilot = terms, reader, dependence, self
         self.program, self.backend = reader.run.program, reader.backend
-        self.label = ", ".join(term.block.label for term in terms)
+        self.label = ", ".join(term.block.label for term in terms) or "The model"
         self.quadratic = all(term.objective.quadratic for term in terms)
         self.absorbed = all(isinstance(term, QuadraticTerm) for term in terms)
-        self.cost = sum(term.cost for term in terms)
-        backend, width = self.backend, max(term.block.width for term in terms)
+        self.cost = sum(term.cost for term in terms) or 1
+        backend, width = self.backend, max((term.block.width for term in terms), default=1)
 
         def total(point: Array, batch: Samples) -> Array:
             return self.total(terms[0].at(point, batch[0]), batch)

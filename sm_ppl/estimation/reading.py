@@ -107,6 +107,8 @@ def row_arguments(run: Run, blocks: Sequence[Block], data: Data) -> list[str]:
         reason = "a factor is summed over the rows"
     elif any(block.is_partly_masked(run) for block in blocks):
         reason = "some rows are partly masked"
+    elif any(block.pinned for block in blocks):
+        reason = "each row has a support or a mixture of its own"
     else:
         return names
     raise Failed(Shortcut.BATCHES, reason)

@@ -49,7 +49,7 @@ def reduce_terms(terms: Sequence[ModelTerm], long: bool) -> list[ModelTerm]:
 def _exponential_family(term: ModelTerm) -> Natural | None:
     """The term's density in parameters that its features are proved to be linear in, if there are any."""
     backend, run, sample = term.backend, term.run, term.sample
-    if not backend.plan.allows(Shortcut.REDUCTION):
+    if not backend.plan.allows(Shortcut.REDUCTION) or term.block.moves:
         return None
     family, subject = InValues(run, term.block), f"{Shortcut.REDUCTION}, for {term.block.label.lower()}"
 

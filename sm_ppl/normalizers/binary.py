@@ -58,7 +58,7 @@ class Sequential(Random):
         return bool(support.discrete(width).all() and (np.diff(support.limits(width), axis=0) == 1).all())
 
     def redrawn(self, values: Sequence[Values], count: int) -> "Sequential":
-        chosen = resample(self.shares(values)[None] + 1e-100, _POINTS, self.rng)[0, :, 0]
+        chosen = resample(self.shares(values).mean(1, keepdims=True)[None] + 1e-100, _POINTS, self.rng)[0, :, 0]
         return Sequential(self.density, self.grid.points[chosen, 0], values[0], count, self.rng, False)
 
 

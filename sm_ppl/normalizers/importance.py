@@ -24,7 +24,7 @@ class Anchors:
     """A density's rows in coordinates that fill a real space, and the mixture that fits them there."""
 
     def __init__(self, density: Conditional, rng: np.random.Generator) -> None:
-        self.density, self.rng, self.rows = density, rng, prod(density.batch_shape)
+        self.density, self.rng, self.rows = density, rng, prod(density.batch_shape) if density.centred else 1
         backend, block, x = density.backend, density.block, density.points
         # Each angle is cut open opposite its mean.
         angular = block.support.period(block.width) > 0
@@ -81,7 +81,7 @@ class Importance(Random):
         log_weights = log_jacobian - proposals.log_density(proposal, self.z) - np.log(count)
         log_weights[count:] += 0 if provisional else np.log(ANCHOR)
         super().__init__(density, finite_nodes(density, Grid(points, log_weights), values), count, anchors.rng)
-        self.source = f"by importance sampling, from {count:,} draws" + " for each row" * (self.rows > 1)
+        self.source = f"by importance sampling, from {count:,} draws" + " for each row" * (anchors.rows > 1)
 
     @classmethod
     def first(cls, density: Conditional, values: Values, count: int, rng: np.random.Generator) -> "Importance":
@@ -92,7 +92,8 @@ class Importance(Random):
 
     def redrawn(self, values: Sequence[Values], count: int) -> "Importance":
         shares = self.shares(values) + 1e-100
-        index = resample(shares[None], -(-MAX_POINTS // self.rows), self.rng)[0]
+        shares = shares if self.anchors.rows > 1 else shares.mean(1, keepdims=True)  # Components share their draws.
+        index = resample(shares[None], -(-MAX_POINTS // self.anchors.rows), self.rng)[0]
         effective = (shares.sum(0) ** 2 / np.square(shares).sum(0)).sum()
         chosen = np.take_along_axis(self.z, index[..., None], 0)
         # Too few distinct points would give a proposal that is narrower still.

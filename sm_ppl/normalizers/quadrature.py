@@ -42,7 +42,9 @@ class GridRule(Sum):
     def __init__(self, density: Conditional, grid: Grid, halvings: int) -> None:
         super().__init__(density, grid)
         self.halvings, self.can_compact = halvings, self.size > _CHEAP
-        self.source = f"from {len(grid.points):,} nodes of a grid" + " for each row" * (self.rows > 1)
+        self.source = f"from {len(grid.points):,} nodes of a grid" + " for each row" * (
+            self.rows > 1 and density.centred
+        )
 
     def suited(self, values: Sequence[Values], count: float) -> "GridRule | None":
         rule, known = self, self.over(values)
@@ -127,7 +129,7 @@ def grid_rule(density: Conditional, halvings: int, values: Values, most: int = M
 def nodes_of(density: Conditional, halvings: int) -> Grid | None:
     """Where each row is one value with a density of its own, it is the centre of its own grid."""
     rows, block = prod(density.batch_shape), density.block
-    inner = np.zeros(rows) if rows > 1 and block.width == 1 else None
+    inner = np.zeros(rows) if density.centred and block.width == 1 else None
     return block.support.grid(density.backend, density.points, halvings, inner)
 
 

@@ -8,18 +8,30 @@ import numpy as np
 from sm_ppl.backends import Values
 from sm_ppl.errors import Unreachable
 from sm_ppl.normalizers.binary import Sequential
+from sm_ppl.normalizers.completions import Completions
+from sm_ppl.normalizers.gaussian import Gaussian
 from sm_ppl.normalizers.importance import Importance
 from sm_ppl.normalizers.quadrature import MAX_TERMS, grid_rule, nodes_of
 from sm_ppl.normalizers.rules import MAX_DRAWN, ClosedForm, Rule
 from sm_ppl.normalizers.simulation import Drawn
+from sm_ppl.samplers.tempering import TemperedChains
 from sm_ppl.tracing.blocks import Block
 from sm_ppl.tracing.conditional import Conditional
+from sm_ppl.tracing.incomplete import Gaps
+from sm_ppl.tracing.leaves import Leaf
+from sm_ppl.tracing.views import View, around
 
 _LEAST_DRAWS, _DRAWS_PER_ROW = 8192, 16
 """The first draws for a density that all rows share."""
 
 _OWN_DRAWS = 256
 """The first draws for each row that has its own density."""
+
+_COMPLETIONS = 64
+"""The first draws of each row's missing cells."""
+
+_PRIOR_DRAWS = 512
+"""The draws from a prior that stand in for the rows, which anchor a proposal."""
 
 _GROWTH = 3
 """About how many times the first draws it takes for a Monte Carlo error of 0.15 standard deviations."""
@@ -34,7 +46,7 @@ class Route(NamedTuple):
     """`terms` is about what one evaluation of the final rule sums."""
 
     density: Conditional
-    kind: Literal["closed form", "grid", "importance", "chains"]
+    kind: Literal["closed form", "gaussian", "grid", "importance", "chains"]
     terms: int
 
     @property
@@ -47,25 +59,39 @@ class Route(NamedTuple):
         density, count = self.density, self.terms // (_GROWTH * prod(self.density.batch_shape))
         if self.kind == "closed form":
             return ClosedForm(density)
+        if self.kind == "gaussian":
+            return Gaussian(density, values, _may_be_intrinsic(density))
+        if isinstance(density, Gaps) and self.kind == "chains":
+            return Completions(density, values, _COMPLETIONS, rng)
         if self.kind == "grid":
             # One density on few coordinates is so cheap that its grid can resolve narrow modes from the start.
             dimension = density.block.support.dimension(density.block.width)
-            halvings = 0 if density.batch_shape else {1: 2, 2: 1}.get(dimension, 0)
+            halvings = 0 if density.centred else {1: 2, 2: 1}.get(dimension, 0)
             return grid_rule(density, halvings, values) or grid_rule(density, 0, values)  # type: ignore[return-value]
         if self.kind == "chains":
             return Drawn(density, values, count, rng)
         if Sequential.applies(density):
             return Sequential(density, rng.permutation(density.points), values, count, rng, True)
+        if isinstance(density, Leaf) and density.is_prior:
+            chains = TemperedChains(density.at(values), density.backend, rng)
+            density = around(
+                density, chains.space.rows(chains.draw(1, _PRIOR_DRAWS)[0]).reshape(-1, density.block.width)
+            )
         return Importance.first(density, values, count, rng)
 
 
 def find_route(density: Conditional, rows: float, closed_forms: bool = True, planes: bool = True) -> Route:
     """The cheapest route, for a likelihood of so many rows. With `planes`, a grid may span two continuous values."""
     block, densities = density.block, prod(density.batch_shape)
-    if closed_forms and ClosedForm.applies(density):
+    if closed_forms and density.has_closed_form:
         return Route(density, "closed form", 0)
+    if closed_forms and isinstance(density, View) and Gaussian.applies(density):
+        return Route(density, "gaussian", densities * (block.width + 1))
+    if isinstance(density, Gaps):
+        grid = nodes_of(density, 0) if density.summable else None
+        return Route(density, "grid" if grid else "chains", densities * (len(grid.points) if grid else _COMPLETIONS))
     dimension = block.support.dimension(block.width)
-    if dimension <= (2 if planes and densities == 1 else 1):
+    if dimension <= (2 if planes and not density.centred else 1):
         grid = nodes_of(density, 0)
         # A finer grid has to confirm it, and a product of windows soon has too many states for that.
         if (
@@ -80,14 +106,16 @@ def find_route(density: Conditional, rows: float, closed_forms: bool = True, pla
 def drawn_route(density: Conditional, rows: float) -> Route:
     block, densities = density.block, prod(density.batch_shape)
     discrete = block.support.discrete(block.width).any()
-    if discrete and densities > 1:
-        reason = f"each row has its own density, and their states are more than the {MAX_TERMS:,} that can be summed"
+    by_row = densities > 1 and density.centred
+    chains = discrete and not (Sequential.applies(density) and block.width <= _MAX_BINARY_COLUMNS)
+    # Chains give Z only up to a factor, which the weights of a mixture would take in.
+    if (discrete and by_row) or (chains and isinstance(density, View)):
+        reason = f"its densities have more states between them than the {MAX_TERMS:,} that can be summed"
         raise Unreachable(block.label, reason, _REMEDY)
-    draws = _GROWTH * (_OWN_DRAWS * densities if densities > 1 else int(max(_LEAST_DRAWS, _DRAWS_PER_ROW * rows)))
+    draws = _GROWTH * densities * (_OWN_DRAWS if by_row else int(max(_LEAST_DRAWS, _DRAWS_PER_ROW * rows)))
     if draws * block.width > MAX_DRAWN:
         reason = f"matching this many rows would take draws of {draws * block.width:,} numbers, past {MAX_DRAWN:,}"
         raise Unreachable(block.label, reason, _REMEDY)
-    chains = discrete and not (Sequential.applies(density) and block.width <= _MAX_BINARY_COLUMNS)
     return Route(density, "chains" if chains else "importance", draws)
 
 
@@ -96,3 +124,7 @@ def require_density(density: Conditional | None, block: Block) -> Conditional:
         reason = "single rows have no density: they are partly masked, or a factor is summed over rows that differ"
         raise Unreachable(block.label, reason, "Use score matching with refine=False, and sm.compare.")
     return density
+
+
+def _may_be_intrinsic(density: Conditional) -> bool:
+    return isinstance(density, Leaf) and density.is_prior and not density.run.sites[density.name].mixes

@@ -80,34 +80,28 @@ class Rule(ABC):
         """A rule that is as accurate around `values`, and cheaper if it can be."""
         return self
 
-    def pointwise(self, x: Array, values: Values) -> Array:
-        """The normalized log density of each row."""
-        density = self.density.at(values)
-        return density.log_density(x) - self.log_normalizer(density)
+    def losses(self, run: Run, x: Array) -> Array:
+        """Each row's negative log likelihood, for a rule of a block's own density."""
+        block, xp, density = self.density.block, self.backend.xp, self.density.at(run.values)
+        x, log_normalizer = (
+            block.rows(run).x if block.moves else block.support.project(xp, x),
+            self.log_normalizer(density),
+        )
+        # Where log densities are so large that their differences round to zero, a search must not find a peak.
+        rounding = 1e-15 * xp.abs(self.backend.stop_gradient(log_normalizer))
+        return log_normalizer - density.log_density(x) + rounding + block.log_jacobian(run, x)
 
 
 class ClosedForm(Rule):
     """For a family that knows its normalizer, or a distribution of the host, which is normalized already."""
 
-    @staticmethod
-    def applies(density: Conditional) -> bool:
-        part, run = density.block.parts[0], density.run
-        if not part.is_site or density.block.factors or not hasattr(run.sites[part.name].base, "log_normalizer"):
-            return density.normalized
-        family = run.sites[part.name].base
-        same_rows = tuple(family.event_shape) == part.event_shape
-        return same_rows and part.support == getattr(family, "declared_support", None)
-
-    def of(self, run: Run) -> Array:
-        """For each row of a run of the model, on any rows."""
-        block = self.density.block
-        site = run.sites[block.parts[0].name]
-        if not site.unnormalized:
-            return 0.0
-        return self.backend.xp.broadcast_to(site.base.log_normalizer(), block.row_shape(run)).reshape(-1)
-
     def log_normalizer(self, density: Conditional) -> Array:
-        return self.of(density.run)
+        return self.density.log_mass(density.run)
+
+    def losses(self, run: Run, x: Array) -> Array:
+        block = self.density.block
+        x = block.rows(run).x if block.moves else block.support.project(self.backend.xp, x)
+        return self.density.log_mass(run) - block.log_density(run)(x) + block.log_jacobian(run, x)
 
 
 class Sum(Rule):
@@ -140,8 +134,9 @@ class Sum(Rule):
 
     def escapes(self, values: Values) -> bool:
         """Whether most of the mass lies far beyond the rows, as it does where it is infinite."""
-        far = self.shares([values]) * (self._beyond() > _FAR)
-        return not (np.isfinite(self.over([values])).all() and far.sum(0).max() < 0.5)
+        weights = self.weights(values)
+        far = np.nan_to_num(softmax(weights, 0)) * (self._beyond() > _FAR)
+        return not (np.isfinite(logsumexp(weights, 0)).all() and far.sum(0).max() < 0.5)
 
     def confined(self, reach: float) -> "Sum":
         """Without the nodes past `reach` times the rows' range, and with a barrier that rises towards them.
@@ -150,7 +145,9 @@ class Sum(Rule):
         """
         beyond = self._beyond() / reach
         log_weights = np.where(beyond > 1, -np.inf, self.grid.log_weights + _BARRIER * reach * beyond**2)
-        near = np.where(beyond[..., None] > 1, self.density.points[: beyond.shape[1]], self.grid.points)
+        near = np.where(
+            beyond[..., None] > 1, np.resize(self.density.points, self.grid.points.shape[1:]), self.grid.points
+        )
         return Sum(self.density, Grid(near, log_weights)) if beyond.any() else self
 
     def _beyond(self) -> np.ndarray:
@@ -209,14 +206,16 @@ class Random(Sum):
             return self.effective_share(values) >= LEAST_EFFECTIVE_SHARE
         return is_tame(self.weights(values)[: self.count, 0], LEAST_EFFECTIVE_SHARE)
 
-    def by_group(self, log_terms: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        """How far each group alone would put the total of log Z over rows from what all the nodes give."""
-        groups = logsumexp(log_terms[: self.count].reshape(GROUPS, -1, self.rows), 1) + np.log(GROUPS)
-        return (groups - logsumexp(log_terms, 0)) @ (counts if self.rows > 1 else counts.sum(keepdims=True))
+    def group_errors(self, log_terms: Array, weights: Array) -> Array:
+        """How far the groups that `weights` picks would put each log Z from what all the nodes give."""
+        groups = self.backend.logsumexp(log_terms[:, : self.count].reshape(self.rows, GROUPS, -1)) + float(
+            np.log(GROUPS)
+        )
+        return (groups - self.backend.logsumexp(log_terms)[:, None]) @ weights
 
 
 def monte_carlo_error(by_group: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The standard error, and the jackknife's estimate of the bias, from `Random.by_group` on the first axis."""
+    """The standard error, and the jackknife's estimate of the bias, from each group's error on the first axis."""
     return by_group.std(0, ddof=1) / np.sqrt(GROUPS), by_group.mean(0) / (GROUPS - 1)
 
 

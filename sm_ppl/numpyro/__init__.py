@@ -9,6 +9,7 @@ from sm_ppl.api import Verbs
 from sm_ppl.densities.architectures import EnergyMLP, ScoreMLP
 from sm_ppl.numpyro.distributions import (
     Bingham,
+    Censored,
     ConwayMaxwellPoisson,
     ExponentialFamily,
     FisherBingham,
@@ -52,6 +53,7 @@ from_model = _verbs.from_model
 from_potential = _verbs.from_potential
 from_score = _verbs.from_score
 goodness_of_fit = _verbs.goodness_of_fit
+impute = _verbs.impute
 load = _verbs.load
 log_normalizer = _verbs.log_normalizer
 sample = _verbs.sample
@@ -62,6 +64,7 @@ score_matched = _verbs.score_matched
 
 __all__ = [
     "Bingham",
+    "Censored",
     "ConwayMaxwellPoisson",
     "Denoising",
     "DiscreteFisher",
@@ -99,6 +102,7 @@ __all__ = [
     "from_potential",
     "from_score",
     "goodness_of_fit",
+    "impute",
     "load",
     "log_normalizer",
     "plot_loss",

@@ -18,6 +18,7 @@ from sm_ppl.backends.jax_trees import named_leaves
 from sm_ppl.backends.threads import exclusive
 from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.numpyro.distributions import Unnormalized
+from sm_ppl.tracing.distributions import leaves
 from sm_ppl.tracing.host import Choose, Host
 from sm_ppl.tracing.site import Plate, Site
 
@@ -62,7 +63,8 @@ class NumPyro(Host):
         return {}
 
     def draw(self, site: Site, seed: Any) -> Array:
-        return site.distribution.expand(site.value.shape[: site.value.ndim - len(site.event_shape)]).sample(seed)
+        batch = site.value.shape[: site.value.ndim - len(site.event_shape)]
+        return site.permitting(site.distribution.expand(batch).sample, seed)
 
     def map_random(self, function: Function, count: int, seed: int, *args: Any) -> Any:
         keys = jax.random.split(jax.random.key(seed), count)
@@ -185,6 +187,8 @@ class _Interceptor(Messenger):
             msg["value"] = self.held[msg["name"]]
         if msg.get("name") in self.held or msg.get("name") in self.hide:
             msg["stop"] = True
+        elif msg["type"] == "sample" and leaves(msg["fn"]):
+            msg["fn"] = msg["fn"].mask(False)
 
     def postprocess_message(self, msg: Any) -> None:
         if msg["type"] in ("param", "plate", "sample"):

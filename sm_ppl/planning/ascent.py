@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import TypeGuard
 
 import numpy as np
 
@@ -12,10 +13,11 @@ from sm_ppl.estimation.search import Search
 from sm_ppl.normalizers.rules import Random, Rule, Sum
 from sm_ppl.planning.smoothness import require_gradient
 from sm_ppl.shortcuts import Shortcut
-from sm_ppl.surrogates.likelihood import Likelihood, values_at
+from sm_ppl.surrogates.likelihood import Likelihood
 from sm_ppl.surrogates.modes import MAX_MODES, is_sound, running_away
 from sm_ppl.surrogates.posterior import ROUNDING, Posterior
 from sm_ppl.tracing.densities import flattened, unflattened
+from sm_ppl.tracing.incomplete import Incomplete
 from sm_ppl.tracing.program import Run
 from sm_ppl.tracing.structure import Structure
 
@@ -76,7 +78,7 @@ class Ascent:
         self.function, self.program, self.rows = (
             likelihood.function,
             likelihood.function.program,
-            sum(likelihood.function.rows),
+            max(sum(likelihood.function.rows), 1),
         )
         self.posterior = Posterior(structure, likelihood, jacobian=jacobian)
         self.minima: list[Minimum] = []
@@ -96,6 +98,11 @@ class Ascent:
             self.program.backend.plan.note(Shortcut.ONE_START, "the problem is proved to be convex")
         elif search and not self._is_relative:
             self._search([start for start in self._starts[1:] if not self.escapes(start)])
+
+    @property
+    def best(self) -> np.ndarray:
+        """The highest peak or, failing any, the most promising start."""
+        return self.minima[0].point if self.minima else self._starts[0]
 
     def use(self, rules: Sequence[Rule]) -> None:
         if list(rules) != self.likelihood.rules:
@@ -119,9 +126,9 @@ class Ascent:
 
     def escapes(self, point: np.ndarray) -> bool:
         """Whether some density has infinite mass there, as far as its nodes show."""
-        values = values_at(self.function, point)
+        values = self.likelihood.values_at(point)
         return any(
-            rule.escapes(values) for rule in self.likelihood.rules if isinstance(rule, Sum) and not rule.relative
+            rule.escapes(values) for rule in self.likelihood.rules if _is_around_rows(rule) and not rule.relative
         )
 
     @property
@@ -144,7 +151,11 @@ class Ascent:
     def _flag_faint(self, point: np.ndarray) -> None:
         """Offsets have a curvature of nothing but rounding. So may a param in tiny units, but that moves the score."""
         params = ~self.program.flags("latent")
-        if params.any() and (params & (np.abs(np.diag(self.posterior.hessian(point))) < ROUNDING * self.rows)).any():
+        if (
+            self.likelihood.is_plain
+            and params.any()
+            and (params & (np.abs(np.diag(self.posterior.hessian(point))) < ROUNDING * self.rows)).any()
+        ):
             gram, size = self.function.pilot.gram(self.program.near(point, 0, 1e-3))
             self.likelihood.faint = params & (np.diag(gram) <= 1e-28 * size)
             self.posterior = Posterior(self.structure, self.likelihood, jacobian=self.jacobian)
@@ -167,7 +178,7 @@ class Ascent:
         """An exponential family's likelihood is, in its natural parameters, and so is a Gaussian prior on those."""
         function, backend, run = self.function.pilot, self.program.backend, self.program.probe(0)
         terms = [term for term in function.terms if isinstance(term, LinearTerm)]
-        if len(terms) < len(function.terms):
+        if len(terms) < len(function.terms) or not self.likelihood.is_plain:
             return False
         if all(site.name in self.structure.replaced for site in run.of_kind("latent", "observed", "factor")):
             return function.affine or (bool(self.minima) and has_free_naturals(terms, self.minima[0].point))
@@ -188,9 +199,10 @@ class Ascent:
     def _confined_start(self) -> np.ndarray | None:
         """The peak of a likelihood that any parameters can be normalized for."""
         for reach in _REACHES:
-            rules = [rule.confined(reach) if isinstance(rule, Sum) else rule for rule in self.likelihood.rules]
+            rules = [rule.confined(reach) if _is_around_rows(rule) else rule for rule in self.likelihood.rules]
             if rules == self.likelihood.rules or self._is_relative:
                 break
+            rules = [rule for rule in rules if not isinstance(rule.density, Incomplete)]
             confined = Posterior(self.structure, self.likelihood.with_rules(rules), jacobian=self.jacobian)
             start = min(confined.finite([*self._starts, self.program.start]), key=confined.value)
             point = confined.descend(start, self.tick, 0.1, _ITERATIONS).point
@@ -218,10 +230,7 @@ class Ascent:
         minimum = descend(start, _ROUGH / self.rows, _COLLAPSE_STEPS)
         if self.jacobian and not minimum.converged:
             # A hierarchy's scale may shrink for ever. With it held, the rest has peaks that can be compared.
-            home, constrained = (
-                self.minima[0].point if self.minima else self._starts[0],
-                self.program.flags("constrained"),
-            )
+            home, constrained = self.best, self.program.flags("constrained")
             fallen = minimum.point < np.minimum(start, home) - _COLLAPSE_STEPS / 4
             held = (
                 fallen & constrained if (fallen & constrained).any() else fallen & _is_sharp(posterior, minimum.point)
@@ -249,11 +258,17 @@ class Ascent:
         rules, shares = [rule for rule in self.likelihood.rules if isinstance(rule, Random) and rule.relative], []
         for halving in range(40):
             point = start + (minimum.point - start) / 2**halving
-            shares.append(min(rule.effective_share(values_at(self.function, point)) for rule in rules))
+            shares.append(min(rule.effective_share(self.likelihood.values_at(point)) for rule in rules))
             if shares[-1] > _TRUSTED_SHARE:
                 break
         self._settled = shares[0] > _SETTLED_SHARE
         return minimum._replace(point=point)
+
+
+def _is_around_rows(rule: Rule) -> TypeGuard[Sum]:
+    """Whether it sums over a whole support, on nodes that the data has placed."""
+    density = rule.density
+    return isinstance(rule, Sum) and not isinstance(density, Incomplete) and not getattr(density, "is_prior", False)
 
 
 def _is_sharp(posterior: Posterior, point: np.ndarray) -> bool:

@@ -14,7 +14,7 @@ from sm_ppl.estimation.dependence import Independent
 from sm_ppl.estimation.function import EstimatingFunction
 from sm_ppl.estimation.reading import Reader, Samples
 from sm_ppl.estimation.terms import ModelTerm
-from sm_ppl.objectives import Denoising, choose_objective
+from sm_ppl.objectives import Denoising, DiscreteFisher, choose_objective
 from sm_ppl.objectives.weights import require_enough_weight
 from sm_ppl.planning.edges import require_no_pile
 from sm_ppl.planning.options import Options, generator
@@ -32,8 +32,19 @@ def make_terms(
     """A term for each block, whose rows are valid and whose scales come from all of them."""
     backend, blocks = run.program.backend, structure.blocks
     objectives = [choose_objective(options.objective, block) for block in blocks]
-    for block in blocks:
+    for block, objective in zip(blocks, objectives, strict=True):
         require_valid_rows(run, block)
+        own = [
+            getattr(each, name, None)
+            for each in (objective, getattr(objective, "smooth", None))
+            for name in ("weight", "target_score")
+        ]
+        if block.frame and (
+            any(map(callable, own)) or isinstance(getattr(objective, "stepped", objective), Denoising | DiscreteFisher)
+        ):
+            raise ScoreMatchingError(
+                f"{block.label} has bounds that vary, where {objective} is not valid. Use the default."
+            )
     seed = int(generator(None).integers(2**31)) if options.seed is None else options.seed
     reader, terms = Reader(run, blocks, objectives, data, seed, kept), []
     if data.rows:
@@ -43,7 +54,9 @@ def make_terms(
         # Noise gives even a constant column a density.
         require_variation(block, x, isinstance(objective, Denoising) and x.shape[1] > 1)
         require_radians(block, x)
-        if objective.uses_scales:  # A weight of the user's own says what is to be made of the edge.
+        atoms = block.censored or any(run.sites[name].inflated for name in block.terms)
+        # A weight of the user's own says what is to be made of the edge.
+        if objective.uses_scales and not (atoms or block.moves):
             require_no_pile(backend, block, x)
         average = partial(_average, reader, index) if data.rows else lambda function, x=x: function(x).mean(0)
         scales = block.support.scales(backend, x, objective.robust, average)
@@ -55,6 +68,7 @@ def trainable_terms(
     program: Program, structure: Structure, options: Options, data: Data, spread: float = 0.1
 ) -> tuple[list[ModelTerm], Reader]:
     """`make_terms` for training by stochastic gradients, with the checks made within `spread` of the start."""
+    require_scorable(structure)
     backend, point = program.backend, program.near(program.start, 0, spread)
     run = program.at(backend.array(point))
     terms, reader = make_terms(run, structure, options, data)
@@ -68,6 +82,14 @@ def trainable_terms(
     function = EstimatingFunction(terms, held, Independent(held))
     require_gradient(function.value_and_grad, [point], function.label)
     return terms, reader
+
+
+def require_scorable(structure: Structure) -> None:
+    if structure.needs_likelihood:
+        raise ScoreMatchingError(
+            f"Score matching does not apply, because {structure.needs_likelihood}. Leave out refine=False, objective= "
+            "and calibration=, and use fit or sample_posterior, which take the likelihood."
+        )
 
 
 def require_variation(layout: Layout, x: np.ndarray, smoothed: bool = False) -> None:
@@ -115,6 +137,8 @@ def _typical_rows(run: Run, block: Block) -> np.ndarray:
             if kept.any() and len(gaps := np.flatnonzero(~kept & (count > 0))):
                 column[gaps] = np.quantile(column[kept], (np.arange(len(gaps)) + 0.5) / len(gaps), method="nearest")
     x, count = x[count > 0], count[count > 0]
+    if getattr(block.support, "rows", ()):  # Each row has its own region, so all must stay in their places.
+        return backend.numpy(block.rows(run).x)
     if np.ptp(count) == 0:
         return x
     # Systematic resampling, which repeats whole counts exactly.
@@ -159,7 +183,15 @@ class Checks:
         """Refuse a term of one row that reads anything but fixed data of its own."""
         block, backend, rng = self.term.block, self.term.backend, np.random.default_rng(0)
         run = self.term.program.at(backend.array(point))
-        if not all(map(agree, map(backend.numpy, block.rows(run)), (self.x, self.count))):
+        if not all(
+            map(
+                agree,
+                *(
+                    (backend.numpy(block.data(each)), backend.numpy(block.rows(each).count))
+                    for each in (run, self.term.run)
+                ),
+            )
+        ):
             raise ScoreMatchingError(
                 f"{block.label} has data, a mask or a scale that depends on the parameters. Observe the data as it "
                 "is, and move the parameters into its density."

@@ -12,12 +12,13 @@ import pandas as pd
 from sm_ppl.data.batches import Data
 from sm_ppl.errors import ScoreMatchingWarning
 from sm_ppl.estimation.dependence import row_units
+from sm_ppl.normalizers.seen import Seen
 from sm_ppl.objectives import Objective
-from sm_ppl.planning.checks import make_terms
+from sm_ppl.planning.checks import make_terms, require_scorable
 from sm_ppl.planning.estimate import estimate
 from sm_ppl.planning.options import Options
 from sm_ppl.planning.planner import Planner
-from sm_ppl.tracing.program import Program
+from sm_ppl.tracing.program import Program, Run
 from sm_ppl.tracing.structure import Structure
 
 
@@ -38,11 +39,15 @@ class Scores(NamedTuple):
     copies: np.ndarray
 
 
-def held_out_losses(model: Rebound, objective: Objective | None, clusters: Any, folds: int, seed: int) -> Scores:
+def held_out_losses(
+    model: Rebound, objective: Objective | None, by_likelihood: bool, clusters: Any, folds: int, seed: int
+) -> Scores:
     """From a fit without each unit's fold or, if the rows are fresh, from the fit as it stands."""
     (program, structure, options, fresh), backend = model, model.program.backend
     run = program.at(backend.array(program.start))
     units = row_units(run, structure.blocks, clusters)
+    if not by_likelihood:
+        require_scorable(structure)
     terms = make_terms(run, structure, Options(objective, seed=seed), Data(backend))[0]
     labels, counts = np.concatenate(units), np.concatenate([backend.numpy(term.sample.count) for term in terms])
     copies = np.ones(labels.max() + 1)
@@ -51,15 +56,21 @@ def held_out_losses(model: Rebound, objective: Objective | None, clusters: Any, 
     counts, found = counts / copies[labels], []
     rows = np.bincount(labels, counts)
 
-    def refit(kept: list[np.ndarray]) -> np.ndarray:
+    def refit(kept: list[np.ndarray]) -> Run:
         with warnings.catch_warnings(action="ignore", category=ScoreMatchingWarning):
-            return estimate(Planner(program, replace(options, seed=seed), kept=kept), lambda _: None).point
+            planner = Planner(program, replace(options, seed=seed), kept=kept)
+            return planner.program.at(backend.array(estimate(planner, lambda _: None).point))
 
-    def losses_at(point: np.ndarray) -> np.ndarray:
-        fitted = program.at(backend.array(point))
-        return np.bincount(labels, counts * np.concatenate([term.row_losses(fitted) for term in terms]))
+    def losses_at(fitted: Run) -> np.ndarray:
+        if by_likelihood:
+            rng = np.random.default_rng(seed)
+            seen = [Seen.find(program.run(fitted.values), block, [fitted.values], rng) for block in structure.blocks]
+            each = [-backend.numpy(backend.compile(own.log_likelihood)(dict(fitted.values))) for own in seen]
+        else:
+            each = [term.row_losses(fitted) for term in terms]
+        return np.bincount(labels, counts * np.where(counts > 0, np.concatenate(each), 0))
 
-    losses = losses_at(program.start)
+    losses = losses_at(run)
     for left_out in _deal(copies, folds, np.random.default_rng(seed)):
         if not fresh and left_out.any():
             losses = losses_at(backend.plan.run(partial(refit, [(1 - left_out / copies)[each] for each in units])))

@@ -7,6 +7,7 @@ from sm_ppl.backends.linalg import Spectrum
 from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.estimation.function import EstimatingFunction
 from sm_ppl.supports import Box, Region, Simplex
+from sm_ppl.supports.box import SINGLE_PRECISION
 from sm_ppl.supports.product import pieces_of
 from sm_ppl.tracing.blocks import Block
 
@@ -30,8 +31,7 @@ def require_no_pile(backend: Backend, block: Block, x: np.ndarray) -> None:
             distances = [(columns[0], backend.numpy(support.depth(backend, backend.array(own))))]
         elif isinstance(support, Box):
             ends = [(own - support.lower, support.lower), (support.upper - own, support.upper)]
-            # As in `Box.contains`, a bound and the data on it may have been rounded apart.
-            gaps = [gap * (gap > 2e-7 * abs(bound)) for gap, bound in ends if np.isfinite(bound)]
+            gaps = [gap * (gap > SINGLE_PRECISION * abs(bound)) for gap, bound in ends if np.isfinite(bound)]
             distances = [pair for gap in gaps for pair in zip(columns, gap.T, strict=True)]
         else:
             distances = list(zip(columns, own.T, strict=True)) if isinstance(support, Simplex) else []
@@ -41,7 +41,7 @@ def require_no_pile(backend: Backend, block: Block, x: np.ndarray) -> None:
                 raise ScoreMatchingError(
                     f"{block.label} has {np.mean(distance <= 0):.0%} of its rows on the edge of its support, "
                     f"{support}, in column {column}. A density has no mass there, so it cannot describe {kind}. "
-                    "Give their share a model of its own, and mask those rows."
+                    "Use sm.Censored for values at a limit, or the host's ZeroInflatedDistribution for true zeros."
                 )
 
 

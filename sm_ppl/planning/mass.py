@@ -52,7 +52,7 @@ def find_misplaced(run: Run, block: Block, rng: np.random.Generator, draws: np.n
     if density and draws is None and density.batch_shape and shape[0] > _ROWS:
         index = np.sort(rng.choice(shape[0], _ROWS, replace=False)), *map(np.arange, shape[1:])
         density = density_of(some_rows(run, block, index) or run, block)
-    if density is None:
+    if density is None or block.is_partly_masked(run):
         raise Unchecked("single rows have no density")
     count, copies = backend.numpy(block.rows(density.whole).count), -(-_PAIRS // prod(density.batch_shape))
     if density.batch_shape:

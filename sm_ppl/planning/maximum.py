@@ -10,10 +10,12 @@ from sm_ppl.backends.linalg import Spectrum, symmetric
 from sm_ppl.errors import ScoreMatchingError, Uncalibrated, Unreachable, warn
 from sm_ppl.estimation.dependence import Units
 from sm_ppl.estimation.reading import Samples
+from sm_ppl.normalizers.rules import Sum
 from sm_ppl.planning.peaks import CONFINE, NEAR_INFINITE_MASS, Peaks
-from sm_ppl.surrogates.likelihood import Likelihood, values_at
+from sm_ppl.surrogates.likelihood import Likelihood
 from sm_ppl.surrogates.modes import running_away
 from sm_ppl.tracing.conditional import Conditional
+from sm_ppl.tracing.incomplete import Incomplete
 from sm_ppl.tracing.program import Program
 from sm_ppl.tracing.tails import find_impropriety
 
@@ -33,6 +35,11 @@ _STEP = 0.01
 def checked_peak(peaks: Peaks, has_priors: bool, is_kinked: Callable[[], bool]) -> tuple[np.ndarray, Spectrum]:
     """The best minimum, and the spectrum of the Hessian there."""
     posterior, program, minimum = peaks.posterior, peaks.program, peaks.minima[0]
+    if (walled := minimum.edge & program.walled).any():
+        raise ScoreMatchingError(
+            f"The estimate of {program.names(walled)} puts a bound of the support on the most extreme row, where "
+            "standard errors do not hold. Give it a prior and use sample_posterior."
+        )
     if minimum.edge.any():
         raise degenerate(program, minimum.edge) if has_priors else on_the_edge(program, minimum.edge)
     point, hessian = minimum.point, np.nan_to_num(posterior.hessian(minimum.point))
@@ -67,9 +74,13 @@ def checked_peak(peaks: Peaks, has_priors: bool, is_kinked: Callable[[], bool]) 
             gradient = type(posterior)(peaks.structure, finest, jacobian=False).both(point)[1]
         point = point - root @ root.T @ gradient
         spectrum = _spectrum(peaks, point, np.nan_to_num(posterior.hessian(point)), has_priors)
-    values = values_at(peaks.function, point)
+    values = peaks.likelihood.values_at(point)
     for rule in peaks.likelihood.rules:
-        if rule.size and (reason := _impropriety(rule.density.at(values))):
+        if (
+            isinstance(rule, Sum)
+            and not isinstance(rule.density, Incomplete)
+            and (reason := _impropriety(rule.density.at(values)))
+        ):
             raise Unreachable(rule.density.block.label, f"the density at its peak cannot be normalized: {reason}")
     rivals = [other.point - point for other in peaks.minima if 1e-3 < other.value - minimum.value < _RIVAL]
     if any(gap @ hessian @ gap > 4 * _RIVAL for gap in rivals):
@@ -181,7 +192,9 @@ def _spectrum(peaks: Peaks, point: np.ndarray, hessian: np.ndarray, has_priors: 
 
 def _gradients(peaks: Peaks, units: Units, point: np.ndarray) -> np.ndarray:
     def per_row(batch: Samples, _: list[np.ndarray]) -> list[np.ndarray]:
-        return [part.row_gradients(point, sample) for part, sample in zip(peaks.likelihood.parts, batch, strict=True)]
+        return peaks.likelihood.by_term(
+            [part.row_gradients(point, batch[part.place]) for part in peaks.likelihood.parts]
+        )
 
     return units.remembered("likelihood", point, lambda: units.total(per_row, 0.5))
 
@@ -193,11 +206,13 @@ def _leverages(peaks: Peaks, units: Units, point: np.ndarray, root: np.ndarray) 
     """
     parts, rows = peaks.likelihood.parts, peaks.rows
     shares = units.total(lambda batch, _: [np.full((len(sample.x), 1), 1 / rows) for sample in batch], 1)[:, 0]
-    if peaks.function.pilot is not peaks.function or not any(part.rule.density.batch_shape for part in parts):
+    if peaks.function.pilot is not peaks.function or not any(
+        part.rule.density.batch_shape for part in parts[: len(peaks.function.terms)]
+    ):
         return shares
 
     def losses(at: np.ndarray) -> np.ndarray:
-        tables = [part.row_losses(at, part.term.sample)[:, None] for part in parts]
+        tables = peaks.likelihood.by_term([part.row_losses(at, part.term.sample)[:, None] for part in parts])
         return units.total(lambda *_: tables, 1)[:, 0]
 
     own = _gradients(peaks, units, point) @ root

@@ -26,6 +26,7 @@ class Options:
     model_kwargs: Mapping[str, Any] | None = None
     seed: int | None = 0
     progress: bool | None = None
+    missing: str = "raise"
 
     def __post_init__(self) -> None:
         generator(self.seed)

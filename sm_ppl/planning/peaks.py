@@ -8,10 +8,10 @@ from sm_ppl.errors import Unreachable
 from sm_ppl.normalizers.rules import Random, Rule
 from sm_ppl.planning.ascent import Ascent
 from sm_ppl.shortcuts import Failed, Shortcut
-from sm_ppl.surrogates.likelihood import values_at
 from sm_ppl.surrogates.long import LongPosterior
 from sm_ppl.surrogates.modes import MAX_MODES, distinct_modes
 from sm_ppl.surrogates.posterior import Laplace
+from sm_ppl.tracing.views import View
 
 MAX_MONTE_CARLO_ERROR = 0.15
 """In posterior standard deviations, for each parameter."""
@@ -65,8 +65,9 @@ class Peaks(Ascent):
         """Say in the plan where each block's Z came from."""
         for rule in self.likelihood.rules:
             error = f"a Monte Carlo error of {self.error:.2f} standard deviations"
-            text = f"with Z {rule.source}, and {error if isinstance(rule, Random) else 'no Monte Carlo error'}"
-            self.program.backend.plan.note(rule.density.block.label, f"the likelihood, because {reason}, {text}")
+            text = f"{rule.source}, and {error if isinstance(rule, Random) else 'no Monte Carlo error'}"
+            lead = "mass" if isinstance(rule.density, View) else f"the likelihood, because {reason}, with Z"
+            self.program.backend.plan.note(rule.density.block.label, f"{lead} {text}")
         if sampled_by:
             self.program.backend.plan.note("In the sampler's loop", sampled_by)
 
@@ -86,9 +87,9 @@ class Peaks(Ascent):
 
     def _better_rules(self, points: np.ndarray) -> list[Rule] | None:
         """The same rules if they will do at `points`, the most central first, and None if none would."""
-        values, old = [values_at(self.function, point) for point in points], self.likelihood.rules
+        values, old = list(map(self.likelihood.values_at, points)), self.likelihood.rules
         if self._settled:
-            rules = [rule.suited(values, rows) for rule, rows in zip(old, self.function.rows, strict=True)]
+            rules = [rule.suited(values, rows) for rule, rows in zip(old, self.likelihood.counts, strict=True)]
             if rules != old:
                 return rules if all(rules) else None  # type: ignore[return-value]
             self.error = max(

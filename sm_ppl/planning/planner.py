@@ -15,13 +15,14 @@ from sm_ppl.estimation.function import EstimatingFunction
 from sm_ppl.estimation.newton import Minimum, Tick
 from sm_ppl.estimation.reduction import LinearTerm, linear_terms, reduce_terms
 from sm_ppl.objectives import Denoising
-from sm_ppl.planning.checks import Checks, make_terms
+from sm_ppl.planning.checks import Checks, make_terms, require_scorable
 from sm_ppl.planning.identification import checked_minimum
 from sm_ppl.planning.mass import Unchecked, find_misplaced
 from sm_ppl.planning.options import Options, generator
 from sm_ppl.planning.peaks import Peaks
 from sm_ppl.planning.smoothness import require_gradient
 from sm_ppl.planning.verification import verify_batches, verify_family
+from sm_ppl.planning.walls import verify_walls, within_walls
 from sm_ppl.shortcuts import Failed, Plan, Shortcut
 from sm_ppl.tracing.failures import explaining
 from sm_ppl.tracing.host import Host
@@ -99,9 +100,12 @@ class Planner:
         self.program, self.options, self.data, self._bind, self.kept = program, options, data, bind, kept
         self.backend, self.plan, self.rng = program.backend, program.backend.plan, generator(options.seed)
         self.structure = find_structure(program, *options.selection)
+        if any(block.moves for block in self.structure.blocks):
+            self.require_all_rows("a bound depends on the parameters")
+            self.program = within_walls(program, self.structure)
         self.checks: list[Checks] = []
         by_likelihood = "refine=True asks for it" if options.refine is True else "Z is within reach"
-        self.reason = options.asks_for_score_matching or by_likelihood
+        self.reason: str = self.structure.needs_likelihood or options.asks_for_score_matching or by_likelihood
 
     @cached_property
     def whole(self) -> Program | None:
@@ -122,8 +126,10 @@ class Planner:
         program, clusters, data = self.program, self.options.clusters, self.data or Data(self.backend)
         run, point = program.probe(0), program.near(program.start, 0)
         require_estimable(run)
+        if not self.structure.blocks:
+            self.require_all_rows("only a prior is unnormalized")
         units = row_units(run, self.structure.blocks, clusters, data.rows if clusters is not None else 0)
-        count = max(each.max() for each in units) + 1 if self.data else sum(map(len, units))
+        count = max((each.max() for each in units), default=0) + 1 if self.data else sum(map(len, units))
         if len(point) > MAX_PARAMETERS or len(point) * count > MAX_GRADIENTS:
             raise ScoreMatchingError(
                 f"The model has {len(point):,} parameters and {count:,} rows or clusters. Standard errors and "
@@ -146,6 +152,7 @@ class Planner:
     @cached_property
     def scorable(self) -> EstimatingFunction:
         """`reduced` on all the rows, once it has passed the checks that only score matching needs."""
+        require_scorable(self.structure)
         function, point = self.function, self.program.near(self.program.start, 0)
         for checks in self.checks:
             checks.require_scorable(point)
@@ -154,7 +161,7 @@ class Planner:
 
     def choose(self, by_likelihood: Callable[[], Result], by_score: Callable[[], Result]) -> Result:
         """The likelihood's answer wherever it is wanted and within reach, and otherwise that of score matching."""
-        if self.options.asks_for_score_matching:
+        if self.options.asks_for_score_matching and self.structure.blocks:
             return by_score()
         try:
             if self.options.clusters is not None and self.has_priors:
@@ -162,7 +169,12 @@ class Planner:
                 raise Unreachable(self.function.label, reason, "Leave out refine=True, or the priors.")
             return by_likelihood()
         except Unreachable as failure:
-            if self.options.refine is True:
+            if cause := self.structure.needs_likelihood:
+                remedy = failure.remedy * ("refine=False" not in failure.remedy and "refine=True" not in failure.remedy)
+                raise Unreachable(
+                    failure.label, failure.reason, f"{remedy} Score matching cannot stand in, because {cause}.".strip()
+                ) from None
+            if self.options.refine is True or not self.structure.blocks:
                 raise
             self.reason, unreachable = f"the likelihood is out of reach: {failure.reason}", failure
         try:
@@ -179,6 +191,7 @@ class Planner:
         """Confirm at the answer, its most central point first, all that was assumed at the start."""
         function, whole = self.function if peaks else self.scorable, self.whole
         self.structure.require_same(self.program.at(self.backend.array(points[0])))
+        verify_walls(self.program, self.structure, points)
         for checks in self.checks:
             checks.require_local(points[0])
             if peaks:

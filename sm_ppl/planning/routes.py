@@ -2,6 +2,7 @@
 
 from math import prod
 
+from sm_ppl.backends import Function
 from sm_ppl.errors import Unreachable
 from sm_ppl.estimation.function import EstimatingFunction
 from sm_ppl.estimation.reduction import LinearTerm
@@ -24,14 +25,17 @@ MAX_SAMPLER_WORK = 3_000_000
 _INSIST = "Pass refine=True to pay that cost."
 
 
-def find_routes(function: EstimatingFunction, insist: bool, sampled: bool, **allowed: bool) -> list[Route]:
+def find_routes(
+    function: EstimatingFunction, complete: Function, insist: bool, sampled: bool, **allowed: bool
+) -> list[Route]:
     """Where each block's Z is to come from. Without `insist`, one that is too dear is `Unreachable`.
 
-    `allowed` is as for `find_route`.
+    `complete` normalizes the leaves of a run, and `allowed` is as for `find_route`.
     """
     routes = []
     for term, rows in zip(function.terms, function.rows, strict=True):
-        density = require_density(density_of(term.run, term.block, [term.program.probe(1).values]), term.block)
+        others = [complete(term.program.probe(1)).values]
+        density = require_density(density_of(complete(term.run), term.block, others), term.block)
         routes.append(find_route(density, rows, **allowed))
         if routes[-1].terms and prod(density.batch_shape) > 1 and function.pilot is not function:
             raise Unreachable(term.block.label, "the data is long, and each row has a normalizer of its own")

@@ -11,9 +11,7 @@ from sm_ppl.samplers.chains import Draws
 from sm_ppl.samplers.run import Sampling
 from sm_ppl.shortcuts import Failed, Shortcut
 from sm_ppl.surrogates.base import Surrogate
-from sm_ppl.surrogates.likelihood import values_at
 from sm_ppl.surrogates.modes import MAX_MODES, mode_shares, sample_modes
-from sm_ppl.surrogates.normalized import Tabulated
 from sm_ppl.surrogates.posterior import OVERDISPERSION, Posterior
 from sm_ppl.surrogates.stand_ins import (
     DRAWS,
@@ -24,7 +22,9 @@ from sm_ppl.surrogates.stand_ins import (
     may_be_gaussian,
     thinned,
 )
+from sm_ppl.surrogates.tabulated import Tabulated
 from sm_ppl.tracing.draws import notable
+from sm_ppl.tracing.incomplete import Incomplete
 from sm_ppl.tracing.tails import find_impropriety
 
 _DEAR = 4000
@@ -84,9 +84,9 @@ def _stand_ins(peaks: Peaks) -> Iterator[StandIn | None]:
             stand_in = StandIn(posterior, rough, mode, rng)
             if stand_in.holds(gaussian_draws(mode, rng), rng):
                 yield stand_in
-    if likelihood.cost > _DEAR and len(peaks.modes) == 1 and tables == likelihood.parts:
+    if likelihood.cost > _DEAR and len(peaks.modes) == 1 and tables == likelihood.parts and likelihood.is_plain:
         points = posterior.spread(mode, DRAWS, 1, rng)
-        for rough in thinned(likelihood, points[:4], rng, sum(part.slopes.shape[1] for part in tables)):
+        for rough in thinned(likelihood, points[:4], rng, sum(part.slopes.shape[2] for part in tables)):
             stand_in = NaturalStandIn(posterior, likelihood, rough, mode.centre)
             if stand_in.holds(points, rng):
                 yield stand_in
@@ -113,8 +113,8 @@ def _compact(peaks: Peaks) -> None:
         points = np.concatenate(
             [peaks.posterior.spread(mode, count, OVERDISPERSION, peaks.rng) for mode in peaks.modes]
         )
-        values = [values_at(peaks.function, point) for point in [peaks.modes[0].centre, *points]]
-        each = zip(peaks.likelihood.rules, peaks.function.rows, strict=True)
+        values = [peaks.likelihood.values_at(point) for point in [peaks.modes[0].centre, *points]]
+        each = zip(peaks.likelihood.rules, peaks.likelihood.counts, strict=True)
         peaks.use([rule.compact(values, rows) if rule.can_compact else rule for rule, rows in each])
 
 
@@ -153,8 +153,10 @@ def _explain_divergences(peaks: Peaks, draws: Draws, points: np.ndarray) -> None
 
 def _require_proper(peaks: Peaks, points: np.ndarray) -> None:
     """Draws of a wide row do not reach far enough to turn a chain back from where the mass is infinite."""
-    for rule in [rule for rule in peaks.likelihood.rules if isinstance(rule, Random)]:
-        reasons = [find_impropriety(rule.density.at(values_at(peaks.function, point))) for point in points]
+    for rule in [
+        rule for rule in peaks.likelihood.rules if isinstance(rule, Random) and not isinstance(rule.density, Incomplete)
+    ]:
+        reasons = [find_impropriety(rule.density.at(peaks.likelihood.values_at(point))) for point in points]
         if sum(map(bool, reasons)) > 1:
             raise ScoreMatchingError(
                 f"{rule.density.block.label} has a density that cannot be normalized over much of the posterior: "

@@ -19,8 +19,10 @@ from sm_ppl.backends.threads import exclusive
 from sm_ppl.backends.torch import Torch
 from sm_ppl.backends.torch_dtypes import Promote
 from sm_ppl.backends.torch_loops import stack
+from sm_ppl.densities.unnormalized import permitted
 from sm_ppl.pyro.distributions import Unnormalized
 from sm_ppl.pyro.nuts import run_nuts
+from sm_ppl.tracing.distributions import leaves
 from sm_ppl.tracing.host import Choose, Host
 from sm_ppl.tracing.site import Plate, Site
 
@@ -87,7 +89,7 @@ class Pyro(Host):
 
     def draw(self, site: Site, seed: Any) -> Array:
         batch = site.value.shape[: site.value.ndim - len(site.event_shape)]
-        return site.evaluate(lambda: site.distribution.expand(batch).sample())
+        return site.permitting(lambda: site.distribution.expand(batch).sample())
 
     def map_random(self, function: Function, count: int, seed: int, *args: Any) -> Any:
         with _seeded(seed), torch.no_grad():
@@ -140,10 +142,10 @@ class _Recorder(Messenger):
         """The params that are declared only once a log density is called, as a PyroModule's are."""
         late = _Recorder(lambda site: None)
         for site in self.sites.values():
-            if site.kind == "observed" and site.unnormalized:
+            if site.kind in ("observed", "latent") and site.leaves:
                 # Data of the wrong shape is explained later.
-                with suppress(RuntimeError, ValueError, IndexError, TypeError), late, Promote():
-                    site.base.log_density(site.value)
+                with suppress(RuntimeError, ValueError, IndexError, TypeError), late, Promote(), permitted({}):
+                    site.base.log_prob(site.value)
         return [site for site in late.sites.values() if site.kind == "param" and site.name not in self.sites]
 
     def subsample(self, name: str, size: Any = None, subsample_size: Any = None, *rest: Any) -> Any:
@@ -250,6 +252,8 @@ class _Interceptor(Messenger):
         if msg["name"] in self.held:
             msg["value"] = self.held[msg["name"]]
         msg["stop"] = msg["stop"] or msg["name"] in self.held or msg["name"] in self.hide
+        if msg["type"] == "sample" and not msg["stop"] and leaves(msg["fn"]):
+            msg["fn"] = msg["fn"].mask(False)
 
     def _postprocess_message(self, msg: Any) -> None:
         if msg["type"] in ("param", "sample"):

@@ -8,13 +8,14 @@ import numpy as np
 
 from sm_ppl.backends import Arrays
 from sm_ppl.errors import ScoreMatchingError, listed
+from sm_ppl.normalizers.seen import with_normalized_leaves
 from sm_ppl.planning.options import Options
 from sm_ppl.results.training import Training
 from sm_ppl.tracing.conditional import Conditional
 from sm_ppl.tracing.network import Network
 from sm_ppl.tracing.program import Program, Run
 from sm_ppl.tracing.score_model import Fitted, ScoreModel
-from sm_ppl.tracing.structure import Structure
+from sm_ppl.tracing.structure import Structure, find_structure
 
 
 @dataclass(frozen=True)
@@ -51,12 +52,19 @@ class Origin:
 
     def score_model(self) -> ScoreModel:
         blocks = self.structure.blocks
+        if not blocks:
+            raise ScoreMatchingError("This model has no unnormalized observed site. Use from_model(..., site=...).")
         if len(blocks) > 1:
             raise ScoreMatchingError(
                 f"The sites {listed([block.parts[0].name for block in blocks])} have a density each. Use "
                 "from_model(model, *args, params=fit.params, site=...)."
             )
-        model = Fitted(self.run, blocks[0], self.training.site_columns)
+        with self.program.host.isolated():
+            run = self.run
+            if blocks[0].moves:  # At the estimates its bounds are fixed.
+                run = self.program.holding(run.values).run({})
+                blocks = find_structure(run.program, *self.options.selection).blocks
+            model = Fitted(with_normalized_leaves(run, blocks), blocks[0], self.training.site_columns)
         if not self.has_data and model.conditional.batch_shape:
             raise ScoreMatchingError(
                 "This fit has a density for each row, but did not keep its rows. Use from_model(model, *args, "

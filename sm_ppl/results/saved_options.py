@@ -24,7 +24,9 @@ def pack_options(
     sites, data = (names if isinstance(names, str | None) else list(names) for names in options.selection[:2])
     objective = options.objective and _pack_objective(options.objective)
     header: dict[str, Any] = {"selection": {"sites": sites, "data": data}, "objective": objective}
-    header |= {name: np.asarray(getattr(options, name)).tolist() for name in ("calibration", "refine", "seed")}
+    header |= {
+        name: np.asarray(getattr(options, name)).tolist() for name in ("calibration", "refine", "seed", "missing")
+    }
     keywords = {name: _setting(value) for name, value in (options.model_kwargs or {}).items()}
     header["settings"] = {name: value for name, value in keywords.items() if isinstance(value, _SETTING)}
     header["keywords"] = list(keywords)
@@ -46,6 +48,7 @@ def unpack_options(header: Mapping[str, Any], arrays: Mapping[str, Any], support
         refine=header["refine"],
         model_kwargs=model_kwargs,
         seed=header["seed"],
+        missing=header.get("missing", "raise"),
     )
 
 

@@ -44,7 +44,10 @@ class TemperedChains:
         Those chains' last positions, and the root of their preconditioner.
     """
 
-    def __init__(self, density: Conditional, backend: Backend, rng: np.random.Generator) -> None:
+    def __init__(
+        self, density: Conditional, backend: Backend, rng: np.random.Generator, reference: Reference | None = None
+    ) -> None:
+        """With a `reference` there is no pilot, and only `smc` can be used."""
         self.density, self.backend, self.rng, self.rows = density, backend, rng, prod(density.batch_shape)
         self.space = space = Space(backend, density.block.support, density.block.width)
         lifted = space.lift(lambda x, _: density.log_density(x))
@@ -58,6 +61,10 @@ class TemperedChains:
             return beta * log_target + (1 - beta) * log_reference
 
         self._ends, self.chains = backend.compile(ends), Chains(Target(space, tempered), rng, _BLOCK)
+        if reference:
+            self.reference = reference
+            self._place(space.position(np.resize(density.points, (1, self.rows, density.block.width))), 0.0)
+            return
         window = self._pilot()
         self.settled, self.root, self.separated = window[-1], self.chains.root, self._are_separated(window)
 
@@ -115,8 +122,8 @@ class TemperedChains:
     def _pilot(self) -> np.ndarray:
         """Set the reference, and return the last steps of chains from the data and of chains cooled from it."""
         space, chains, points = self.space, self.chains, self.space.position(self.density.points)
-        one = self.rows == 1
-        start = self.rng.choice(points, (PILOT_CHAINS, 1)) if one else np.tile(points, (PILOT_CHAINS_BY_ROW, 1, 1))
+        count = PILOT_CHAINS if self.rows == 1 else PILOT_CHAINS_BY_ROW
+        start = np.tile(points, (count, 1, 1)) if self.density.centred else self.rng.choice(points, (count, self.rows))
         self.reference = Reference.covering(space, np.stack([start, start + 1e-3]))
         self._place(start, 1.0)
         self.reference = Reference.covering(space, chains.warm_up(150)["position"])

@@ -7,6 +7,9 @@ import numpy as np
 from sm_ppl.backends import Array, Backend
 from sm_ppl.supports.base import Continuous, Scales, taper
 
+SINGLE_PRECISION = 2e-7
+"""How far a bound and the data on it may have been rounded apart, relative to their size."""
+
 
 @dataclass(frozen=True)
 class Box(Continuous):
@@ -24,8 +27,7 @@ class Box(Continuous):
         return bool(np.isinf(self.upper - self.lower))
 
     def contains(self, backend: Backend, x: np.ndarray) -> np.ndarray:
-        # A bound and the data on it may have been rounded to single precision apart.
-        lower, upper = self.lower - 2e-7 * abs(self.lower), self.upper + 2e-7 * abs(self.upper)
+        lower, upper = self.lower - SINGLE_PRECISION * abs(self.lower), self.upper + SINGLE_PRECISION * abs(self.upper)
         return np.asarray(((x >= lower) & (x <= upper)).all(-1))
 
     def limits(self, width: int) -> np.ndarray:

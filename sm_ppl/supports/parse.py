@@ -28,10 +28,10 @@ _WITHOUT_BOUNDS = {
 
 
 def parse_support(backend: Backend, constraint: Any, event_shape: tuple[int, ...]) -> Support:
-    """The support of a flattened row."""
+    """The support of a flattened row. Where bounds differ between rows, it holds every row's: see `frames`."""
     width = prod(event_shape)
     constraint = Real() if constraint is None else elementary(constraint)
-    if isinstance(constraint, list | tuple):
+    if type(constraint) in (list, tuple):
         if len(constraint) != width:
             raise ScoreMatchingError(
                 f"support= lists {len(constraint)} constraints for {width} columns. Give one each."
@@ -56,8 +56,8 @@ def parse_support(backend: Backend, constraint: Any, event_shape: tuple[int, ...
             f"the support {constraint} is not handled. Use a real, bounded, circular, spherical, simplex or integer "
             "constraint, a list of them, or region(inside)."
         )
-    lower = _bound(backend, getattr(constraint, "lower_bound", -np.inf), event_shape)
-    upper = _bound(backend, getattr(constraint, "upper_bound", np.inf), event_shape)
+    lower = _bound(backend, getattr(constraint, "lower_bound", -np.inf), event_shape).min(0)
+    upper = _bound(backend, getattr(constraint, "upper_bound", np.inf), event_shape).max(0)
     if not (lower < upper).all():
         raise ScoreMatchingError(
             f"the support {constraint} holds no more than one value. Widen it, or drop the column."
@@ -73,9 +73,37 @@ def between(lower: float, upper: float, discrete: bool = False) -> Support:
 
 def _bound(backend: Backend, bound: Any, event_shape: tuple[int, ...]) -> np.ndarray:
     values = backend.numpy(bound).astype(float)
-    values = np.broadcast_to(values, np.broadcast_shapes(values.shape, event_shape)).reshape(-1, prod(event_shape))
-    if (values != values[0]).any():
+    if np.isnan(values).any():
+        raise ScoreMatchingError("its support has a bound that is missing. Use infinity for a row without one.")
+    tail = values.shape[::-1][: len(event_shape)]
+    if any(size not in (1, own) for size, own in zip(tail, event_shape[::-1], strict=False)):
         raise ScoreMatchingError(
-            "the support's bounds differ between rows. Shift or scale the data so that they are equal."
+            f"the support has bounds of shape {values.shape}, which do not broadcast to rows of shape {event_shape}. "
+            "Give the bounds of each row an axis for its columns, as in low[:, None]."
         )
-    return values[0]
+    return np.broadcast_to(values, np.broadcast_shapes(values.shape, event_shape)).reshape(-1, prod(event_shape))
+
+
+def is_interval(constraint: Any, bounded: bool = True) -> bool:
+    """Whether it is the real line or, if `bounded` allows, only has bounds for each value."""
+    own = elementary(constraint)
+    if own is None or isinstance(own, Real) or is_constraint(own, "real"):
+        return True
+    has_ends = isinstance(own, Box | Integers) or hasattr(own, "lower_bound") or hasattr(own, "upper_bound")
+    return bounded and has_ends and not is_constraint(own, "circular") and not getattr(own, "event_dim", 0)
+
+
+def as_constraint(constraints: Any, support: Any) -> Any:
+    """The nearest among a host's `constraints`, which its wrappers and its own inference look at."""
+    if isinstance(support, constraints.Constraint):
+        return support
+    for name, known in _WITHOUT_BOUNDS.items():
+        if support == known and hasattr(constraints, name):
+            return getattr(constraints, name)
+    if isinstance(support, Integers):
+        return constraints.nonnegative_integer
+    if not isinstance(support, Box):
+        return constraints.real
+    if np.isinf(support.upper):
+        return constraints.greater_than(support.lower) if support.lower else constraints.positive
+    return constraints.interval(support.lower, support.upper)

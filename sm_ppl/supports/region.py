@@ -1,6 +1,7 @@
 """A set that the user describes by a function."""
 
 from dataclasses import dataclass, replace
+from math import prod
 
 import numpy as np
 
@@ -17,11 +18,13 @@ class Region(Continuous):
     ----------
     inside : callable
         Maps a batch of rows to one value for each: positive inside, zero on the edge and negative outside.
-        It must be continuous, such as a distance, and not a boolean test.
+        It must be continuous, such as a distance, and not a boolean test. It may close over covariates, to give
+        each row a region of its own.
     """
 
     inside: Function
     event_shape: tuple[int, ...] = ()
+    rows: tuple[int, ...] = ()  # Their shape, if each has its own region.
     methods = ("mala", "nuts")
     has_edge = True
 
@@ -31,13 +34,26 @@ class Region(Continuous):
     def shaped(self, event_shape: tuple[int, ...]) -> "Region":
         return replace(self, event_shape=event_shape)
 
+    def evaluate(self, backend: Backend, rows: Array) -> Array:
+        return backend.evaluate(self.inside, rows)
+
     def depth(self, backend: Backend, x: Array) -> Array:
-        depth = backend.evaluate(self.inside, x.reshape((-1, *self.event_shape)))
+        if self.rows:
+            return self._depth_by_row(backend, x)
+        depth = self.evaluate(backend, x.reshape((-1, *self.event_shape)))
         if tuple(depth.shape) != (np.prod(x.shape[:-1]),) or not backend.xp.isdtype(depth.dtype, "real floating"):
             raise ScoreMatchingError(
                 "region(inside) must give one real number for each row: zero on the edge, not a boolean."
             )
         return depth.reshape(x.shape[:-1])
+
+    def _depth_by_row(self, backend: Backend, x: Array) -> Array:
+        """`x` holds whole data sets, or else points that every row is asked about, and the least depth counts."""
+        xp, shape = backend.xp, (*self.rows, *self.event_shape)
+        each = backend.vmap(lambda rows: self.evaluate(backend, xp.broadcast_to(rows, shape)))
+        if prod(x.shape) % prod(shape) or x.shape[-2] == 1:
+            return xp.min(each(x.reshape((-1, *self.event_shape))).reshape((*x.shape[:-1], -1)), axis=-1)
+        return each(x.reshape((-1, *shape))).reshape(x.shape[:-1])
 
     def contains(self, backend: Backend, x: np.ndarray) -> np.ndarray:
         return backend.numpy(self.depth(backend, backend.array(x))) >= 0

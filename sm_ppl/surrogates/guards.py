@@ -69,7 +69,7 @@ def alike(program: Program, structure: Structure, remedy: str) -> Guard:
 
     def rows_of(block: Block, arguments: Arguments) -> Array:
         """Concrete wherever the arguments are, so that a refusal need not wait for run time."""
-        if not masked and all(part.argument in arguments.arrays for part in block.parts):
+        if not (masked or block.frame) and all(part.argument in arguments.arrays for part in block.parts):
             arrays = {part.name: arguments.arrays[str(part.argument)] for part in block.parts}
             if any(map(backend.is_traced, arrays.values())):
                 return block.join(backend.xp, arrays).reshape(-1, block.width)
@@ -99,14 +99,14 @@ def alike(program: Program, structure: Structure, remedy: str) -> Guard:
 def same_bounds(program: Program, structure: Structure, remedy: str) -> Callable[[Run], Array]:
     """The loss keeps the supports that it found first, though a model may take their bounds as arguments."""
     backend, first = program.backend, program.probe(0)
-    sites = [part.name for block in structure.blocks for part in block.parts if part.is_site]
-    known = {name: [backend.numpy(bound).astype(float) for bound in first.sites[name].bounds] for name in sites}
+    sites = [part.name for block in structure.blocks for part in block.parts if part.is_site and not block.frame]
+    known = {name: [backend.numpy(bound).astype(float) for bound in first.sites[name].ends(backend)] for name in sites}
 
     def guard(run: Run) -> Array:
         checked = 1
         for name, bounds in known.items():
-            same = len(bounds) == len(run.sites[name].bounds)
-            for old, new in zip(bounds, run.sites[name].bounds, strict=False):
+            same = len(bounds) == len(ends := run.sites[name].ends(backend))
+            for old, new in zip(bounds, ends, strict=False):
                 xp, new = (backend.xp, new) if backend.is_traced(new) else (np, backend.numpy(new))
                 # Bounds are the same in every row, but may be repeated for each.
                 old = old if old.shape == new.shape or not old.ndim else old[:1]

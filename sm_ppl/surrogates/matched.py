@@ -14,6 +14,8 @@ from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.estimation.terms import Sample, Term
 from sm_ppl.surrogates.base import Surrogate
 from sm_ppl.surrogates.guards import Guard, same_observations, unchanged
+from sm_ppl.tracing.coordinates import has_hosts_coordinates
+from sm_ppl.tracing.priors import log_priors
 from sm_ppl.tracing.program import Program
 from sm_ppl.tracing.structure import Structure
 from sm_ppl.tracing.validation import require_finite_loss, require_valid_rows
@@ -32,6 +34,7 @@ class Matched(ABC):
 
     def __init__(self, program: Program, structure: Structure) -> None:
         self.program, self.structure = program, structure
+        _require_hosts_coordinates(program)
         self.guards: list[Guard] = []
         self.observe: Callable[[Values], None] = lambda _: None
 
@@ -112,9 +115,11 @@ class Calibrated(Matched):
 
     @cached_property
     def _energy(self) -> Function:
-        return self.program.backend.in_float64(
-            lambda values: self.surrogate.energy(self.surrogate.function.program.run(values))
-        )
+        def energy(values: Values) -> Array:
+            run = self.surrogate.function.program.run(values)
+            return self.surrogate.energy(run) - log_priors(run)
+
+        return self.program.backend.in_float64(energy)
 
 
 class Direct(Matched):
@@ -133,7 +138,10 @@ class Direct(Matched):
 
     def energy(self, arguments: Arguments, values: Mapping[str, Array]) -> Array:
         host, backend = self.program.host, self.program.backend
-        program, total = Program(host, self.program.model, arguments, trees=self.program.trees), 0.0
+        program, total = (
+            Program(host, self.program.model, arguments, trees=self.program.trees, gaps=self.program.gaps),
+            0.0,
+        )
         with host.unvalidated():
             run = program.run(values)
             for block, term in zip(self.structure.blocks, self.terms, strict=True):
@@ -145,4 +153,20 @@ class Direct(Matched):
                 if not backend.is_traced(losses):
                     require_finite_loss(run, block, ~np.isfinite(backend.numpy(losses)))
                 total = total + backend.xp.sum(count * losses)
-        return self.weight * total * self.check(run)
+            return (self.weight * total - log_priors(run)) * self.check(run)
+
+
+def _require_hosts_coordinates(program: Program) -> None:
+    run = program.probe(0)
+    for site in [run.sites[each.name] for each in program.parameters if run.sites[each.name].leaves]:
+        if not has_hosts_coordinates(program.backend, site):
+            raise ScoreMatchingError(
+                f"Site '{site.name}' is latent on a support that the host's own inference has no coordinates for. Use "
+                "sample_posterior or fit."
+            )
+    if program.walls:
+        raise ScoreMatchingError(
+            f"The data rules out some values of {program.names(program.walled)}, "
+            "which sets a bound, and the host's own inference would step on to them. Use sample_posterior, or a prior "
+            "whose support keeps every row inside the bound."
+        )

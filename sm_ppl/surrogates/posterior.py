@@ -56,7 +56,7 @@ class Posterior:
         run = self.program.at(point)
         energy = self.surrogate.energy(run) if expansion is None else self.surrogate.expanded(run, expansion)
         energy = energy - self.structure.log_rest(run)
-        return energy - run.log_jacobian if self.jacobian else energy
+        return energy - (run.log_jacobian if self.jacobian else run.log_gauge)
 
     def both(self, point: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The potential and its gradient."""

@@ -8,7 +8,7 @@ from scipy.special import softmax
 from sm_ppl.backends import Array
 from sm_ppl.normalizers.rules import Sum
 from sm_ppl.surrogates.base import Surrogate
-from sm_ppl.surrogates.likelihood import Likelihood, values_at
+from sm_ppl.surrogates.likelihood import Likelihood
 from sm_ppl.surrogates.posterior import Laplace, Posterior
 from sm_ppl.tracing.program import Run
 
@@ -148,9 +148,9 @@ def thinned(likelihood: Likelihood, points: np.ndarray, rng: np.random.Generator
     `size` is the number of parameters that the correction is in.
     """
     function, rules = likelihood.function, likelihood.rules
-    values, sums = [values_at(function, point) for point in points], [rule for rule in rules if isinstance(rule, Sum)]
+    values, sums = list(map(likelihood.values_at, points)), [rule for rule in rules if isinstance(rule, Sum)]
     # The noise in a sample's third cumulants is what the correction leaves.
-    terms = max(_LEAST_TERMS, size**3 / sum(function.rows), *(4 * rule.rows for rule in sums))
+    terms = max(_LEAST_TERMS, size**3 / max(sum(function.rows), 1), *(4 * rule.rows for rule in sums))
     while 3 * terms < sum(rule.size for rule in sums):
         small = {rule: rule.thinned(values, int(terms / rule.rows), rng) for rule in sums if rule.size > terms}
         yield likelihood.with_rules([small.get(rule, rule) for rule in rules])  # type: ignore[call-overload]

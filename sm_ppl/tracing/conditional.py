@@ -29,7 +29,11 @@ class Conditional:
         The shape of the batch, which is empty for a shared density.
     points : ndarray
         The data that the model was given, as a matrix. Chains start from it.
+    centred : bool
+        Whether each density has one of `points` to itself, on which its nodes can be centred.
     """
+
+    centred = False
 
     def __init__(self, run: Run, block: Block, others: Sequence[Values] = ()) -> None:
         """Rows share a density only if they do so in `run` and at each of the `others` values of the parameters."""
@@ -37,7 +41,7 @@ class Conditional:
         self.points = self.backend.numpy(block.rows(run).x)
         self.batch_shape: tuple[int, ...] = ()
         # One row of the model serves every point; failing that, points are packed into whole data sets.
-        sharing = self.backend.plan.allows(Shortcut.SHARED_DENSITY) or block.summed
+        sharing = (self.backend.plan.allows(Shortcut.SHARED_DENSITY) and not block.pinned) or block.summed
         for candidate in [self._first_row(), None if block.summed else run] if sharing else []:
             if candidate is not None:
                 self.run = candidate
@@ -49,7 +53,14 @@ class Conditional:
                 f"{block.label} has a factor that is summed over rows, so single rows have no density. Give "
                 "the factor one value for each row."
             )
-        self.run, self.batch_shape = run, block.row_shape(run)
+        self.run, self.batch_shape, self.centred = run, block.row_shape(run), len(self.points) > 1
+
+    def unshared(self) -> "Conditional":
+        """With a density for each row, even if they are equal."""
+        every = copy(self)
+        every.run, every.batch_shape, every.centred = self.whole, self.block.row_shape(self.whole), True
+        vars(every).pop("_compiled", None)
+        return every
 
     @property
     def like(self) -> Array:
@@ -59,9 +70,36 @@ class Conditional:
     @property
     def normalized(self) -> bool:
         """Whether it is a distribution that the host has normalized, on the support that the host gives it."""
+        return is_normalized(self.run, self.block)
+
+    @property
+    def has_closed_form(self) -> bool:
         part = self.block.parts[0]
-        site = self.run.sites.get(part.name) if part.is_site and not self.block.factors else None
-        return site is not None and site.normalized and site.support(self.backend, part.event_shape) == part.support
+        if self.normalized or not _is_lone_site(self.run, self.block):
+            return self.normalized
+        family = self.run.sites[part.name].base
+        return knows_normalizer(family) and tuple(family.event_shape) == part.event_shape
+
+    def log_mass(self, run: Run) -> Array:
+        """The closed form, for each row of a run of the model on any rows."""
+        family = run.sites[self.block.parts[0].name].base
+        if self.normalized:
+            return self.backend.array(np.zeros(1))
+        return self.backend.xp.broadcast_to(family.log_normalizer(), self.block.row_shape(run)).reshape(-1)
+
+    def to_data(self, z: Array) -> Array:
+        """Points of the block's support, as values of its sites."""
+        return self.block.to_data(self.run, z)[0] if self.block.frame else z
+
+    def of_data(self, x: Array) -> Array:
+        """`log_density`, of values of its sites."""
+        if not self.block.frame:
+            return self.log_density(x)
+        flat = x.reshape((-1, prod(self.batch_shape), x.shape[-1]))
+        z, xp = self.block.from_data(self.run, flat), self.backend.xp
+        inside = xp.all(self.block.frame.contains(self.backend, self.block.ends(self.run), flat), axis=-1)
+        found = self.log_density(z) - xp.sum(self.block.to_data(self.run, z)[1], axis=-1)
+        return xp.where(inside, found, -np.inf).reshape(x.shape[:-1])
 
     def at(self, values: Mapping[str, Array]) -> "Conditional":
         """The density at other values of the parameters. Which rows share one stays as it was found."""
@@ -83,7 +121,7 @@ class Conditional:
         return xp.reshape(xp.reshape(values, (-1,))[: len(flat)], x.shape[:-1])
 
     def score(self, x: Array) -> Array:
-        return self.backend.grad(self.log_density)(x)
+        return self.backend.grad(self.of_data)(x)
 
     def tabulate(self, values: Values, points: np.ndarray) -> np.ndarray:
         """`log_density` at `values`, by point and density, for points of shape (points, densities or 1, width)."""
@@ -139,6 +177,8 @@ class Conditional:
 
 def some_rows(whole: Run, block: Block, index: tuple[np.ndarray, ...]) -> Run | None:
     """The model on the rows that `index` names along each of their axes, if it can take them."""
+    if block.pinned:
+        return None
     rows, arrays = block.row_shape(whole), whole.program.arguments.arrays
     chosen = {name: array[np.ix_(*index)] for name, array in arrays.items() if array.shape[: len(rows)] == rows}
     # The model may hold its data or the number of rows itself, and then fails or keeps its rows.
@@ -168,7 +208,7 @@ class Standalone(Conditional):
 
 def density_of(run: Run, block: Block, others: Sequence[Values] = ()) -> Conditional | None:
     """None where rows have no density of their own, or one over only some of their columns."""
-    if block.is_partly_masked(run):
+    if block.is_partly_masked(run) and not is_normalized(run, block):
         return None
     try:
         return Conditional(run, block, others)
@@ -176,6 +216,27 @@ def density_of(run: Run, block: Block, others: Sequence[Values] = ()) -> Conditi
         if block.summed:
             return None
         raise
+
+
+def is_normalized(run: Run, block: Block) -> bool:
+    site = run.sites[block.parts[0].name] if _is_lone_site(run, block) else None
+    known = site and all(site.of_leaf(index).log_mass is not None for index in range(len(site.leaves)))
+    return bool(site and known and site.normalized)
+
+
+def knows_normalizer(family: Any) -> bool:
+    """A user's subclass may have another density than the one whose normalizer it inherits."""
+    return hasattr(family, "log_normalizer") and type(family).__module__.startswith("sm_ppl.")
+
+
+def _is_lone_site(run: Run, block: Block) -> bool:
+    """Whether the block is one site, on that site's own support."""
+    part = block.parts[0]
+    if not part.is_site or block.factors:
+        return False
+    return not block.overrides or (
+        not block.frame and run.sites[part.name].support(run.program.backend, part.event_shape) == part.support
+    )
 
 
 def in_chunks(function: Function, points: np.ndarray, cost: int) -> np.ndarray:

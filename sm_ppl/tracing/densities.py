@@ -54,7 +54,9 @@ class Declared(Natural):
     def find(cls, run: Run, block: Block) -> "Declared | None":
         """The family, if it is proved that its statistics and base measure read no parameter and no covariate."""
         part, program, backend = block.parts[0], run.program, run.program.backend
-        family = run.sites[part.name].base if part.is_site and not block.factors else None
+        family = (
+            run.sites[part.name].base if part.is_site and not (block.factors or block.frame or block.pinned) else None
+        )
         if not isinstance(family, ExponentialFamilyBase) or prod(family.natural.shape[:-1]) != 1:
             return None
         density, row = cls(run, block), block.rows(run).x[:1]

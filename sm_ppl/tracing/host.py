@@ -66,7 +66,7 @@ class Host(ABC):
     ) -> dict[str, Array]:
         """Run a model under the outer handlers, which do not see `hide` or `held`.
 
-        Returns the values of all sites.
+        They see no density for an unnormalized latent site. Returns the values of all sites.
         """
 
     @abstractmethod

@@ -1,7 +1,7 @@
 """A model bound to its arguments, as a function of one unconstrained vector."""
 
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from math import prod
@@ -12,11 +12,23 @@ import numpy as np
 from sm_ppl.backends import Array, Backend
 from sm_ppl.data.arguments import Arguments, as_array
 from sm_ppl.data.tables import not_numeric
-from sm_ppl.errors import ModelError, ScoreMatchingError, listed
+from sm_ppl.errors import ModelError, ScoreMatchingError, listed, require_choice
+from sm_ppl.supports import Box
 from sm_ppl.supports.kinds import is_constraint
+from sm_ppl.tracing.coordinates import Coordinates, has_hosts_coordinates, typical_value
 from sm_ppl.tracing.failures import explaining
 from sm_ppl.tracing.host import Choose, Host
 from sm_ppl.tracing.site import Site
+
+Drawn = Callable[[Site], bool]
+"""Whether a site without data is an observation that is to be drawn, and no parameter."""
+
+_SEPARATOR = "\0"
+
+
+def leaf_key(site: str, index: int, fact: str) -> str:
+    """The name under which a run's values give one of `Known`'s facts about a leaf of a site."""
+    return _SEPARATOR.join([site, str(index), fact])
 
 
 class Parameter(NamedTuple):
@@ -31,13 +43,17 @@ class Parameter(NamedTuple):
 
 
 class Run(NamedTuple):
-    """One run of a program. `values` holds the params and latents, constrained, and `point` is None or gave them."""
+    """One run of a program. `values` holds the params and latents, constrained, and `point` is None or gave them.
+
+    `log_gauge` is the part of `log_jacobian` that a mode in constrained coordinates needs too.
+    """
 
     program: "Program"
     values: Mapping[str, Array]
     sites: dict[str, Site]
     log_jacobian: Any = 0.0
     point: Array = None
+    log_gauge: Any = 0.0
 
     def of_kind(self, *kinds: str) -> list[Site]:
         return [site for site in self.sites.values() if site.kind in kinds]
@@ -59,6 +75,12 @@ class Program:
         Their unconstrained starting values.
     trees : dict
         The host's notes on the model's networks.
+    gaps : frozenset of str or None
+        The observed sites that hold NaN, if missing cells are to be marginalized.
+    walls : dict
+        For some coordinates, the interval that the data confines them to. A point's own are free on that.
+    normalize : callable or None
+        Adds to the values of a run the normalizers of a mixture's components, where a caller does not.
     """
 
     host: Host
@@ -69,6 +91,9 @@ class Program:
     parameters: tuple[Parameter, ...] = ()
     start: np.ndarray = field(default_factory=lambda: np.zeros(0))
     trees: dict[str, Any] = field(default_factory=dict)
+    gaps: frozenset[str] | None = None
+    walls: Mapping[int, Box] = field(default_factory=dict)
+    normalize: Callable[[Mapping[str, Array]], Mapping[str, Array]] | None = None
 
     @classmethod
     def bind(
@@ -80,15 +105,18 @@ class Program:
         *,
         held: Any = None,
         init: Any = None,
-        drawn: Collection[str] | None = None,
+        drawn: Drawn | None = None,
         subsample: bool = False,
+        missing: str = "raise",
+        strict: bool = True,
     ) -> "Program":
         """Find the model's parameters.
 
-        `held` may name sites that the model lacks, such as a guide's. With `drawn`, those sites and the
-        unnormalized ones need no data. With `subsample`, plates keep their batch size.
+        `held` may name sites that the model lacks, such as a guide's, and so may `init` unless `strict`. With
+        `subsample`, plates keep their batch size.
         """
-        init = host.flatten(init or {})
+        require_choice("missing", missing, ("raise", "marginalize"))
+        init, gaps = host.flatten(init or {}), frozenset[str]() if missing == "marginalize" else None
         held, first = host.flatten(held or {}), Arguments.read(host.backend, model, args, kwargs)
         errors: list[ScoreMatchingError] = []
         for form in _forms(first):
@@ -97,11 +125,11 @@ class Program:
                 with warnings.catch_warnings():
                     # torch says this of a name used as an index, before it fails and the table is tried whole.
                     warnings.filterwarnings("ignore", "Using a non-tuple sequence")
-                    program = cls(host, model, arguments, held)._discover(init, drawn, subsample)
+                    program = cls(host, model, arguments, held, gaps=gaps)._discover(init, drawn, subsample)
             except ScoreMatchingError as error:
                 errors.append(error)
             else:
-                require_known("init", init, [parameter.name for parameter in program.parameters])
+                require_known("init", init if strict else (), [parameter.name for parameter in program.parameters])
                 return program
         raise _likeliest(errors[0], errors[-1])
 
@@ -116,12 +144,24 @@ class Program:
 
     def run(self, values: Mapping[str, Array], data: Any = None, arrays: Any = None, seed: Any = 0) -> Run:
         """Run at constrained `values`, with other `data` at observed sites or other argument `arrays`."""
-        known = {**self.held, **values, **(data or {})}
-        return Run(self, values, self._sites(lambda site: self._value(site, known), arrays, seed))
+        known = {**self.held, **(self.normalize(values) if self.normalize else values), **(data or {})}
+        sites = self._sites(lambda site: self._value(site, known), arrays, seed)
+        for key in [key for key in known if _SEPARATOR in key]:
+            name, index, fact = key.split(_SEPARATOR)
+            setattr(sites[name].of_leaf(int(index)), fact, known[key])
+        return Run(self, values, sites)
+
+    def holding(self, values: Mapping[str, Array]) -> "Program":
+        """The same program with nothing to estimate."""
+        return replace(self, held={**self.held, **values}, parameters=(), start=np.zeros(0), walls={})
 
     def at(self, point: Array) -> Run:
         """Run at an unconstrained point. A site's support may depend on the sites before it."""
-        xp, values, terms = self.backend.xp, {}, []
+        xp, values, terms, gauges, given = self.backend.xp, {}, [], [], point
+        for index, interval in self.walls.items():
+            value, log_jacobian = interval.from_free(self.backend, given[index : index + 1])
+            point = xp.concat([point[:index], value, point[index + 1 :]])
+            terms.append(log_jacobian)
         parameters = {parameter.name: parameter for parameter in self.parameters}
 
         def choose(site: Site) -> Array:
@@ -131,6 +171,8 @@ class Program:
                 values[site.name] = transform(free)
                 if parameter.latent and parameter.constrained:
                     terms.append(xp.sum(transform.log_abs_det_jacobian(free, values[site.name])))
+                if isinstance(transform, Coordinates):
+                    gauges.append(transform.log_gauge(free))
             return self._value(site, values if site.name in values else self.held)
 
         sites = self._sites(choose)
@@ -140,7 +182,8 @@ class Program:
                 f"The model reached {listed(sorted(uneven))} on one run but not on another. Declare every param and "
                 "latent site on every run, outside any branch."
             )
-        return Run(self, values, sites, sum(terms), point)
+        sites = self.run(values).sites if self.normalize else sites
+        return Run(self, values, sites, sum(terms), given, sum(gauges))
 
     def point_of(self, run: Run) -> Array:
         """Undo `at`."""
@@ -163,17 +206,30 @@ class Program:
     def flags(self, field: str) -> np.ndarray:
         """A flag of the parameters, for each coordinate."""
         sizes = [prod(p.free_shape) for p in self.parameters]
-        return np.repeat([getattr(p, field) for p in self.parameters], sizes).astype(bool)
+        flags = np.repeat([getattr(p, field) for p in self.parameters], sizes).astype(bool)
+        return flags | self.walled if field == "constrained" else flags
+
+    @property
+    def walled(self) -> np.ndarray:
+        """Flags the coordinates that have `walls`."""
+        return np.isin(np.arange(len(self.start)), list(self.walls))
 
     def explaining(self, what: str) -> AbstractContextManager[None]:
         """Raise a failure of the user's code as a `ModelError`. The library's own bugs pass as they are."""
         return explaining(what, self.arguments)
 
     def _sites(self, choose: Choose, arrays: Any = None, seed: Any = 0) -> dict[str, Site]:
+        given: dict[str, Array] = {}
+
         def observe(site: Site) -> Array:
             if site.name in self.placeholders:
                 site.kind, site.value = "observed", self.placeholders[site.name]
-            return choose(site)
+            if site.kind == "missing" and self.gaps is not None:  # So that obs_mask merges a row's completion.
+                return given[site.name.removesuffix("_unobserved") + "_observed"]
+            value = given[site.name] = choose(site)
+            if site.name in (self.gaps or ()):
+                site.cells = value == value if site.cells is None else site.cells & (value == value)
+            return value
 
         arguments = self.arguments.with_arrays(arrays or {})
         return self.host.run(lambda: arguments.call(self.model), observe, self.trees, seed)
@@ -195,15 +251,19 @@ class Program:
         return self.backend.array(value) if discrete else self.backend.floating(self.backend.array(value))
 
     def _transform(self, site: Site) -> Any:
+        if site.kind == "latent" and site.constraint.is_discrete:
+            raise ScoreMatchingError(_discrete_latent(site))
+        if site.kind == "latent" and site.leaves and not has_hosts_coordinates(self.backend, site):
+            return Coordinates(self.backend, site)
         try:
             return self.host.transform(site)
         except NotImplementedError:
             raise ScoreMatchingError(
                 f"site '{site.name}' has the support {site.constraint}, which has no unconstrained coordinates. "
-                "Sum a discrete latent out, or write a direction as a real vector divided by its norm."
+                "Give a direction an unnormalized prior, such as sm.VonMisesFisher."
             ) from None
 
-    def _discover(self, init: Mapping[str, Array], drawn: Collection[str] | None, subsample: bool) -> "Program":
+    def _discover(self, init: Mapping[str, Array], drawn: Drawn | None, subsample: bool) -> "Program":
         backend, values = self.backend, dict[str, Array]()
         parameters: list[Parameter] = []
         starts = [np.zeros(0)]
@@ -220,13 +280,15 @@ class Program:
             if site.name in held:
                 held[site.name] = self._given(site, held[site.name])
                 return held[site.name]
-            if site.kind == "latent" and drawn is not None and (site.unnormalized or site.name in drawn):
+            if site.kind == "latent" and drawn and drawn(site):
                 unobserved.append(site.name)
-                return _typical(backend, site) if site.unnormalized or site.flat else None
-            if site.kind == "latent" and site.unnormalized:
+                return typical_value(backend, site) if site.unnormalized or site.flat else None
+            if site.censored or (
+                site.leaves and site.support(backend, site.event_shape).discrete(prod(site.event_shape)).any()
+            ):
                 raise ScoreMatchingError(f"site '{site.name}' is unnormalized but has no data. Pass it with obs=.")
-            transform = self._transform(site)
-            given = init.get(site.name, site.value)
+            transform, given = self._transform(site), init.get(site.name, site.value)
+            given = typical_value(backend, site) if given is None and site.leaves else given
             free = _central(backend, site, transform) if given is None else transform.inv(self._given(site, given))
             starts.append(backend.numpy(free).ravel())
             if not np.isfinite(starts[-1]).all():
@@ -239,7 +301,7 @@ class Program:
                     site.kind == "latent",
                     place,
                     tuple(free.shape),
-                    not is_constraint(site.constraint, "real"),
+                    isinstance(transform, Coordinates) or not is_constraint(site.constraint, "real"),
                     site.in_module and free.ndim > 1,
                 )
             )
@@ -250,15 +312,15 @@ class Program:
             sites = self._sites(choose)
         held = {name: value for name, value in held.items() if name in sites}
         placeholders = {name: sites[name].value for name in unobserved}
-        return Program(
-            self.host,
-            self.model,
-            self.arguments,
-            held,
-            placeholders,
-            tuple(parameters),
-            np.concatenate(starts),
-            self.trees,
+        observed = [site for site in sites.values() if site.kind == "observed"]
+        gaps = frozenset(site.name for site in observed if np.isnan(backend.numpy(site.value)).any())
+        return replace(
+            self,
+            held=held,
+            placeholders=placeholders,
+            parameters=tuple(parameters),
+            start=np.concatenate(starts),
+            gaps=None if self.gaps is None else gaps,
         )
 
     def _given(self, site: Site, value: Any) -> Array:
@@ -266,7 +328,10 @@ class Program:
         array = self.backend.numpy(value)
         shape = site.shape if site.kind == "latent" else np.shape(array if site.value is None else site.value)
         if array.ndim and array.shape != tuple(shape):
-            raise ScoreMatchingError(f"site '{site.name}' has shape {tuple(shape)}, but was given {array.shape}.")
+            raise ScoreMatchingError(
+                f"site '{site.name}' has shape {tuple(shape)}, but was given {array.shape}."
+                + " To predict for new groups, name it in resample=." * bool(site.kind == "latent" and site.plates)
+            )
         given = self.backend.array(np.broadcast_to(array, shape).astype(float))
         if not (np.isfinite(array).all() and self.backend.numpy(site.constraint.check(given)).all()):
             raise ScoreMatchingError(
@@ -301,9 +366,12 @@ def _likeliest(first: ScoreMatchingError, last: ScoreMatchingError) -> ScoreMatc
     return first
 
 
-def _typical(backend: Backend, site: Site) -> Array:
-    point = site.support(backend, site.event_shape).typical(backend, prod(site.event_shape))
-    return backend.array(np.broadcast_to(point.reshape(site.event_shape), site.shape))
+def _discrete_latent(site: Site) -> str:
+    return (
+        f"site '{site.name}' is a discrete latent, which is neither sampled nor enumerated. Sum it out by observing "
+        "the host's mixture: MixtureSameFamily(Categorical(weights), Unnormalized(log_density, batch_shape=(k,))), "
+        "where log_density gives a value for each of the k components, or a family with k rows of parameters."
+    )
 
 
 def _central(backend: Backend, site: Site, transform: Any) -> Array:

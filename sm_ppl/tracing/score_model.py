@@ -66,7 +66,7 @@ class ScoreModel(ABC):
             One value for each point.
         """
         with self._setting(x):
-            return self._export(self.conditional.log_density(self._read(x)), x)
+            return self._export(self.conditional.of_data(self._read(x)), x)
 
     def score(self, x: Any) -> Any:
         """The gradient of the log density.
@@ -159,11 +159,18 @@ class Fitted(ScoreModel):
 
     @cached_property
     def conditional(self) -> Conditional:
+        sites = [self._run.sites[part.name] for part in self._block.parts if part.is_site]
+        if any(site.inflated for site in sites) and not self._block.support.discrete(self._block.width).all():
+            raise ScoreMatchingError(
+                f"{self._block.label} has an atom at zero, and so no density. Use sample_predictive."
+            )
         with self.host.isolated():
             return Conditional(self._run, self._block)
 
     def __call__(self, x: Any) -> None:
         parts = self._block.parts
+        if self._block.frame:
+            raise ScoreMatchingError(f"{self._block.label} has bounds for each of its own rows. Use the model itself.")
         self._observe(x, parts, [part.support for part in parts], self.log_density)
 
 

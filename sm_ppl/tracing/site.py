@@ -1,18 +1,18 @@
 """One statement of a model, in terms common to both hosts."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import reduce
+from dataclasses import dataclass, field
+from functools import cached_property, reduce
 from operator import and_
-from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
-
 from sm_ppl.backends import Array, Backend
-from sm_ppl.densities.unnormalized import UnnormalizedBase, permitted
-from sm_ppl.supports import Box, Circular, Real, Support, parse_support
-from sm_ppl.supports.kinds import elementary, is_constraint, is_distribution
+from sm_ppl.densities.censored import CensoredBase
+from sm_ppl.densities.unnormalized import Known, UnnormalizedBase, permitted
+from sm_ppl.supports import Support, parse_support
+from sm_ppl.supports.frames import Ends
+from sm_ppl.supports.kinds import is_constraint, is_distribution
+from sm_ppl.tracing import distributions
 
 Kind = Literal["param", "latent", "missing", "observed", "factor", "deterministic", "plate"]
 
@@ -39,6 +39,10 @@ class Site:
         A plate's full size, and the size of its subsamples.
     in_module : bool
         Whether a param is one of a neural network's.
+    cells : array or None
+        A mask for single entries of the value, which the distribution does not apply.
+    known : dict
+        What has been found of each of its `leaves`, by their number.
     """
 
     name: str
@@ -52,6 +56,8 @@ class Site:
     size: int = 0
     batch_size: int = 0
     in_module: bool = False
+    cells: Array = None
+    known: dict[int, Known] = field(default_factory=dict)
     evaluate: Callable[..., Any] = lambda function, *args: function(*args)
 
     def __post_init__(self) -> None:
@@ -59,6 +65,10 @@ class Site:
             self.constraint = self.distribution.support
         if self.kind == "latent" and self.name.endswith("_unobserved") and self.mask is not None:
             self.kind = "missing"
+        if self.kind == "observed":
+            self.cells, mask = getattr(self.base, "cells", None), self.handler_mask
+            if mask is not None and self.event_shape and tuple(mask.shape) == self.shape:
+                self.cells, self.handler_mask = mask if self.cells is None else mask & self.cells, None
 
     def layers(self) -> Iterator[Any]:
         """The distribution and those that it wraps or transforms, outermost first."""
@@ -69,17 +79,43 @@ class Site:
 
     @property
     def base(self) -> Any:
-        """The distribution under any masks, expansions and ``to_event``."""
-        return next(layer for layer in self.layers() if not _is_wrapper(layer))
+        """The distribution under any masks, expansions, censoring and ``to_event``."""
+        return next(layer for layer in self.layers() if not distributions.is_wrapper(layer))
+
+    @cached_property
+    def leaves(self) -> list[UnnormalizedBase]:
+        """The unnormalized distributions that it is made of."""
+        return [] if self.distribution is None else distributions.leaves(self.distribution)
+
+    @property
+    def censored(self) -> CensoredBase | None:
+        return next((layer for layer in self.layers() if isinstance(layer, CensoredBase)), None)
 
     @property
     def unnormalized(self) -> bool:
-        return any(isinstance(layer, UnnormalizedBase) for layer in self.layers())
+        """Whether the host cannot give its log probability."""
+        return bool(self.leaves) or any(
+            isinstance(each, CensoredBase) for each in distributions.tree(self.distribution)
+        )
+
+    @property
+    def mixes(self) -> bool:
+        """Whether its density is known, even up to a constant, only given the normalizers of its `leaves`."""
+        return distributions.mixes(self.distribution)
+
+    @property
+    def inflated(self) -> bool:
+        return any(map(distributions.is_inflated, distributions.tree(self.distribution)))
 
     @property
     def normalized(self) -> bool:
-        """Whether the host vouches for the density's constant."""
-        return not self.unnormalized and not self.flat and _is_normalized(self.distribution)
+        """Whether the host vouches for the density's constant, given those of any `leaves`."""
+        return not self.flat and distributions.is_normalized(self.distribution)
+
+    @property
+    def separable(self) -> bool:
+        """Whether the entries of its value are independent."""
+        return not self.base.event_shape and not self.flat
 
     @property
     def improper(self) -> bool:
@@ -110,84 +146,51 @@ class Site:
             for mask, layer in found
             if hasattr(mask, "shape")
         ]
+        masks += [] if self.cells is None else [self.cells]
         return reduce(and_, masks) if masks else None
-
-    @property
-    def bounds(self) -> list[Array]:
-        """The bounds that the support declares."""
-        declared = self.base.declared_support if isinstance(self.base, UnnormalizedBase) else self.base.support
-        constraints = map(elementary, declared if isinstance(declared, list | tuple) else [declared])
-        ends = [getattr(each, end, None) for each in constraints for end in ("lower_bound", "upper_bound")]
-        return [end for end in ends if end is not None]
 
     def log_prob(self, backend: Backend, value: Array = None, masked: bool = True) -> Array:
         """The log density of `value`, or else of the site's own, without its scale."""
-        xp, distribution = backend.xp, self.distribution if masked or self.mask is None else self.base
+        xp, by_cell = backend.xp, self.cells is not None and self.separable
+        distribution = self.distribution if (masked and not by_cell) or self.mask is None else self.base
+        if value is None and by_cell:
+            first = self.value.reshape(-1)[xp.argmax(backend.floating(self.value == self.value).reshape(-1))]
+            value = xp.where(self.value == self.value, self.value, xp.where(first == first, first, 1.0))
         value = self.value if value is None else value
         value = xp.astype(value, xp.int32) if self._takes_indices(backend) else backend.floating(value)
-        with permitted(self.unnormalized):
-            result = self.evaluate(distribution.log_prob, value)
+        result = self.permitting(distribution.log_prob, value)
+        if masked and by_cell:
+            rows = result.shape[: result.ndim - len(self.event_shape)]
+            return xp.sum(xp.where(self.mask, result, 0.0).reshape((*rows, -1)), axis=-1)
         return xp.where(self.handler_mask, result, 0.0) if masked and self.handler_mask is not None else result
 
+    def permitting(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Call a method of the distribution, which may call those of its `leaves`."""
+        known = {leaf.identity: self.of_leaf(index) for index, leaf in enumerate(self.leaves)}
+        with permitted(known if self.unnormalized else None):
+            return self.evaluate(function, *args)
+
+    def of_leaf(self, index: int) -> Known:
+        return self.known.setdefault(index, Known(inflated=self.inflated))
+
+    def declared(self, backend: Backend) -> Any:
+        """Its true support, with any bounds as the model computed them."""
+        return self.evaluate(distributions.declared, backend, self.base)
+
+    def ends(self, backend: Backend) -> list[Array]:
+        """The bounds that the support declares."""
+        own = self.declared(backend)
+        return [end for each in (own if type(own) in (list, tuple) else [own]) for end in Ends.of(backend, each)[:2]]
+
     def support(self, backend: Backend, event_shape: tuple[int, ...]) -> Support:
-        return _support(backend, self.base, event_shape)
+        return parse_support(backend, self.declared(backend), event_shape)
 
     def _takes_indices(self, backend: Backend) -> bool:
         """Whether the density may index with its value. The hosts' others take floats, even those of counts."""
-        if self.kind == "factor" or self.unnormalized:
+        if self.kind == "factor" or self.leaves:
             return False
-        if _is_categorical(self.distribution):
+        if distributions.is_categorical(self.distribution):
             return True
         # A user's own density gets integers where the user's data are integers, as it would from the host.
-        whole = not _is_hosts(self.base) and backend.xp.isdtype(self.value.dtype, "integral")
+        whole = not distributions.is_hosts(self.base) and backend.xp.isdtype(self.value.dtype, "integral")
         return whole and not is_constraint(self.base.support, "boolean") and not self.base.event_shape
-
-
-def _is_wrapper(distribution: Any) -> bool:
-    names = "ExpandedDistribution", "Independent", "MaskedDistribution"
-    return is_distribution(distribution, *names, keeping="log_prob")
-
-
-def _is_hosts(distribution: Any) -> bool:
-    return distribution.log_prob.__module__.startswith(("torch.", "pyro.", "numpyro."))
-
-
-def _inner(distribution: Any) -> list[Any]:
-    """The distributions that it wraps or mixes."""
-    inner = [getattr(distribution, name, None) for name in ("base_dist", "component_distribution")]
-    return [each for each in [*inner, *getattr(distribution, "_component_distributions", [])] if each is not None]
-
-
-def _is_normalized(distribution: Any) -> bool:
-    """A user's own class may leave its constant out, and the sine model's is wrong where it is bimodal."""
-    own = _is_hosts(distribution) and not is_distribution(distribution, "SineBivariateVonMises")
-    return own and all(map(_is_normalized, _inner(distribution)))
-
-
-def _is_categorical(distribution: Any) -> bool:
-    """Whether it is categorical, or a wrapper or mixture of what is."""
-    own = is_distribution(distribution, "Categorical", "CategoricalProbs", "CategoricalLogits")
-    return own or any(map(_is_categorical, _inner(distribution)))
-
-
-def _support(backend: Backend, distribution: Any, event_shape: tuple[int, ...]) -> Support:
-    """The true support, where the hosts' own is wrong."""
-    if _is_wrapper(distribution):
-        return _support(backend, distribution.base_dist, event_shape)
-    if isinstance(distribution, UnnormalizedBase):
-        return parse_support(backend, distribution.declared_support, event_shape)
-    if is_distribution(distribution, "VonMises", "SineBivariateVonMises", "SineSkewed", keeping="support"):
-        return Circular()
-    declared = parse_support(backend, distribution.support, event_shape)
-    if not is_distribution(distribution, "TransformedDistribution", keeping="support"):
-        return declared
-    # It reports the range of its last transform, whatever comes before.
-    inner = _support(backend, distribution.base_dist, event_shape)
-    if not isinstance(inner, Real | Box) or any(each.domain.event_dim for each in distribution.transforms):
-        return declared
-    ends = [backend.array(getattr(inner, "lower", -np.inf)), backend.array(getattr(inner, "upper", np.inf))]
-    for transform in distribution.transforms:
-        ends = [transform(end) for end in ends]
-    lower, upper = np.sort(np.broadcast_arrays(*map(backend.numpy, ends)), axis=0)
-    bounds = SimpleNamespace(lower_bound=lower, upper_bound=upper, event_dim=0, is_discrete=False)
-    return declared if np.isnan(upper).any() else parse_support(backend, bounds, event_shape)

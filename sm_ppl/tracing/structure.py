@@ -1,7 +1,7 @@
 """Which sites are score-matched, and which factors belong to them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, NamedTuple
 
@@ -10,8 +10,12 @@ import numpy as np
 from sm_ppl.backends import Array
 from sm_ppl.densities.base import Part
 from sm_ppl.errors import ModelError, ScoreMatchingError, listed
-from sm_ppl.supports import Product, Support, parse_support
+from sm_ppl.supports import Real
 from sm_ppl.tracing.blocks import Block
+from sm_ppl.tracing.bounds import require_same_bounds, with_supports
+from sm_ppl.tracing.leaves import has_leaves_by_row
+from sm_ppl.tracing.partial import with_censoring, with_gaps
+from sm_ppl.tracing.priors import varying_priors
 from sm_ppl.tracing.program import Program, Run, require_known
 from sm_ppl.tracing.site import Site
 from sm_ppl.tracing.validation import require_finite_sites, require_possible
@@ -19,6 +23,7 @@ from sm_ppl.tracing.validation import require_finite_sites, require_possible
 Names = str | Sequence[str] | None
 
 _ATTEMPTS = 4
+_VARYING = "bounds that vary"
 
 
 class Selection(NamedTuple):
@@ -31,14 +36,28 @@ class Selection(NamedTuple):
 
 @dataclass(frozen=True)
 class Structure:
-    """The blocks of a model, and the sites that score matching replaces."""
+    """The blocks of a model, and the sites that score matching replaces.
+
+    Attributes
+    ----------
+    priors : tuple of str
+        The unnormalized latent sites whose normalizers enter the posterior.
+    needs_likelihood : str or None
+        Why score matching does not apply, to follow "because".
+    """
 
     blocks: tuple[Block, ...]
     replaced: frozenset[str]
-    support: Any = None
+    priors: tuple[str, ...] = ()
+    needs_likelihood: str | None = None
 
     def describe(self) -> str:
-        return ", ".join(f"{part.name} in {part.support}" for block in self.blocks for part in block.parts)
+        parts = [(part, block.frame) for block in self.blocks for part in block.parts]
+        return ", ".join(f"{part.name} in {_VARYING if frame else part.support}" for part, frame in parts)
+
+    def matches(self, description: str) -> bool:
+        """Whether it may be the same model's. Bounds that vary among some rows need not among others."""
+        return description == self.describe() or _VARYING in description + self.describe()
 
     def require_same(self, run: Run) -> None:
         """Refuse a dependence that the start hid, and that shows in a run at the answer."""
@@ -51,8 +70,7 @@ class Structure:
                         f"The factor {listed(sorted(late))} depends on '{part.name}' at the answer, but not at the "
                         "start. Start where it does with init=, or add it to the log density."
                     )
-                with run.program.explaining(block.label):
-                    _require_fixed_support(run, part, _support(run, part, self.support), part.support)
+            require_same_bounds(run, block)
 
     def log_rest(self, run: Run) -> Array:
         """The log density of all else: priors, ordinary likelihoods and other factors."""
@@ -73,7 +91,12 @@ def find_structure(
     require_finite_sites(run, arguments)
     _require_determinism(run)
     names = _scored_sites(run, sites, data)
-    names += [site.name for site in run.of_kind("observed") if site.name == also and also not in names]
+    coupled = [site.name for site in run.of_kind("observed") if site.cells is not None and not site.separable]
+    names += [
+        name
+        for name in run.sites
+        if name in (also, *coupled) and name not in names and run.sites[name].kind == "observed"
+    ]
     for site in run.of_kind("observed"):
         if site.name not in names and site.name not in program.placeholders and not site.flat:
             require_possible(run, site)
@@ -90,7 +113,24 @@ def find_structure(
         groups.append((parts, factors))
     blocks = tuple(_block(run, parts, sorted(factors), support) for parts, factors in groups)
     replaced = {name for block in blocks for name in block.terms}
-    return Structure(blocks, frozenset(replaced | _normalizers(run, blocks, replaced)), support)
+    priors = varying_priors(run)
+    replaced |= _normalizers(run, blocks, replaced) if blocks else set()
+    return Structure(blocks, frozenset(replaced), priors, _needs_likelihood(run, blocks, priors))
+
+
+def _needs_likelihood(run: Run, blocks: tuple[Block, ...], priors: tuple[str, ...]) -> str | None:
+    for block in blocks:
+        causes = {
+            "has missing cells, which must be integrated out": block.marginal,
+            "has censored values, which stand for the mass of a tail": block.censored,
+            "has bounds that depend on parameters, which the score cannot see": block.moves,
+            "is a mixture, whose weights need the normalizer of each component": any(
+                run.sites[name].mixes for name in block.terms
+            ),
+        }
+        if cause := next((cause for cause, holds in causes.items() if holds), None):
+            return f"{block.label.lower()} {cause}"
+    return f"the prior of {listed(list(priors))} has a normalizer that depends on other parameters" if priors else None
 
 
 def _as_list(names: Names) -> list[str]:
@@ -100,6 +140,11 @@ def _as_list(names: Names) -> list[str]:
 def _scored_sites(run: Run, sites: Names, data: Names) -> list[str]:
     observed = run.of_kind("observed")
     unnormalized = [site.name for site in observed if site.unnormalized or (site.flat and _is_used(run, site))]
+    if sites is None and not (unnormalized or data) and any(site.leaves for site in run.of_kind("latent")):
+        if not run.of_kind("observed", "factor"):
+            latent = next(site.name for site in run.of_kind("latent") if site.leaves)
+            raise ScoreMatchingError(f"Site '{latent}' is unnormalized but has no data. Pass it with obs=.")
+        return []  # Only a prior is unnormalized, and the likelihoods are the host's own.
     if sites is None:
         names = unnormalized if unnormalized or data else [site.name for site in observed if not site.flat]
     else:
@@ -131,7 +176,7 @@ def _argument_of(run: Run, value: Array) -> str | None:
 
 def _disturbed(run: Run, value: Array, attempt: int = 0) -> Array:
     """Other values like `value`. At first whole numbers stay whole, and signs stay as they are."""
-    array, rng = run.program.backend.numpy(value), np.random.default_rng(attempt)
+    array, rng = np.nan_to_num(run.program.backend.numpy(value), nan=0.5), np.random.default_rng(attempt)
     if array.dtype.kind == "f" and (np.any(array % 1 > 0) or attempt == _ATTEMPTS - 1):
         other = array * rng.uniform(0.8, 0.9, array.shape) + (attempt > 0) * rng.uniform(0.1, 0.3, array.shape)
     else:
@@ -151,7 +196,7 @@ def _changed(run: Run, other: Run, *kinds: str) -> set[str]:
 
 
 def _require_determinism(run: Run) -> None:
-    missing = {site.name: _disturbed(run, site.value) for site in run.of_kind("missing")}
+    missing = {site.name: _disturbed(run, site.value) for site in run.of_kind("missing") if run.program.gaps is None}
     if changed := _changed(run, run.program.run(run.values, missing, seed=1), "observed", "factor", "latent"):
         raise ScoreMatchingError(
             f"The density of site {listed(sorted(changed))} changes between runs with the same parameters. It "
@@ -225,24 +270,15 @@ def _block(run: Run, drafts: list[Part], factors: list[str], support: Any) -> Bl
         found = {**shapes, **{name: tuple(run.sites[name].value.shape[:-1]) for name in factors}}
         raise ScoreMatchingError(f"{label} needs the same rows on the leading axes of its data and factors: {found}.")
     parts = tuple(part._replace(event_shape=shapes[part.name][len(rows) :]) for part in drafts)
-    with run.program.explaining(label):
-        supports = [_support(run, part, support) for part in parts]
-        other = run.program.probe(1)
-        for part, each in zip(parts, supports, strict=True):
-            _require_fixed_support(run, part, each, _support(other, part, support))
-    parts = tuple(part._replace(support=each) for part, each in zip(parts, supports, strict=True))
-    return Block(
-        parts,
-        Product.of(supports, [prod(part.event_shape) for part in parts]),
-        summed=not all(batches),
-        factors=tuple(factors),
-    )
+    block = with_supports(run, Block(parts, Real(), summed=not all(batches), factors=tuple(factors)), support)
+    pinned = block.pinned or any(site.mixes and has_leaves_by_row(run, site, rows) for site in sites)
+    return with_gaps(run, with_censoring(run, replace(block, pinned=pinned)))
 
 
 def _row_axes(site: Site, batch: tuple[int, ...]) -> tuple[int, ...]:
     """The batch without those trailing axes, outside any plate, that look like a table's columns."""
     end = len(batch) + max(plate.dim for plate in site.plates) + 1 if site.plates else 1
-    varies = np.ndim(site.scale) > 0
+    varies = np.ndim(site.scale) > 0 or site.censored is not None
     return batch[:end] if prod(batch[:end]) >= prod(batch[end:]) and not varies else batch
 
 
@@ -254,24 +290,6 @@ def _factor_shape(site: Site, data_shape: tuple[int, ...]) -> tuple[int, ...]:
             f"each row many times. For data of shape {data_shape}, give one value for each row of the plate."
         )
     return shape
-
-
-def _support(run: Run, part: Part, override: Any) -> Support:
-    backend = run.program.backend
-    constraint = override.get(part.name) if isinstance(override, dict) else override
-    if constraint is not None or not part.is_site:
-        return parse_support(backend, constraint, part.event_shape)
-    return run.sites[part.name].support(backend, part.event_shape)
-
-
-def _require_fixed_support(run: Run, part: Part, ours: Support, theirs: Any) -> None:
-    backend = run.program.backend
-    x = backend.numpy(run.sites[part.name].value).reshape(-1, prod(part.event_shape))[:100] if part.is_site else None
-    if x is not None and ours.outline(backend, x) != theirs.outline(backend, x):
-        raise ScoreMatchingError(
-            "the bounds of its support depend on parameters, which the score cannot see. Fix the bounds, or "
-            "give this site its ordinary likelihood."
-        )
 
 
 def _normalizers(run: Run, blocks: tuple[Block, ...], replaced: set[str]) -> set[str]:

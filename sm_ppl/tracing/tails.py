@@ -27,7 +27,10 @@ def require_normalizable(density: Conditional) -> None:
 def find_flaw(run: Run, structure: Structure) -> str | None:
     """A sentence on the first block whose density cannot be normalized, if any."""
     for block in structure.blocks:
-        density = None if _is_compact(block) else density_of(run, block)
+        # A mixture's components were normalized to fit it.
+        density = (
+            None if _is_compact(block) or any(run.sites[name].mixes for name in block.terms) else density_of(run, block)
+        )
         if density and not density.normalized and (reason := find_impropriety(density)):
             return f"{block.label} has a fitted density that cannot be normalized: {reason}."
     return None
@@ -57,7 +60,7 @@ class _Rays:
         self.rng, rows = np.random.default_rng(0), prod(density.batch_shape)
         copies = 2 * -(-(2 * min(x.shape[1], _MAX_AXES) + 8) // rows)
         central = x[[np.argmin(np.square((x - np.median(x, 0)) / self.spread).sum(1))]]
-        self.base, self.shared = np.tile(x if rows > 1 else central, (copies, 1)), rows == 1
+        self.base, self.shared = np.tile(x if density.centred else np.repeat(central, rows, 0), (copies, 1)), rows == 1
         function: Function = backend.value_and_grad(density.log_density)
         if self.discrete.all():
             function = lambda y: (density.log_density(y), 0 * y)  # noqa: E731

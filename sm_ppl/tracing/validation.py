@@ -26,6 +26,9 @@ def require_finite(label: str, bad: np.ndarray, remedy: str = "Drop such rows, o
         raise ScoreMatchingError(f"{label} has a missing or infinite value in {where(bad)}. {remedy}")
 
 
+_MISSING = "Drop such rows, mask them, or pass missing='marginalize' if they are missing at random."
+
+
 def require_finite_sites(run: Run, arguments: list[str]) -> None:
     """Check all observed data. Where a factor has a mask, `require_valid_rows` judges instead."""
     backend = run.program.backend
@@ -33,9 +36,11 @@ def require_finite_sites(run: Run, arguments: list[str]) -> None:
         return
     for site in run.of_kind("observed"):
         bad = ~np.isfinite(backend.numpy(site.value)) & (site.mask is None or backend.numpy(site.mask))
-        require_finite(f"Site '{site.name}'", bad.any(tuple(range(bad.ndim - len(site.event_shape), bad.ndim))))
-    for name in arguments:
-        require_finite(f"The argument '{name}'", _bad_rows(backend.numpy(run.program.arguments.arrays[name])))
+        require_finite(
+            f"Site '{site.name}'", bad.any(tuple(range(bad.ndim - len(site.event_shape), bad.ndim))), _MISSING
+        )
+    for name in arguments if run.program.gaps is None else []:
+        require_finite(f"The argument '{name}'", _bad_rows(backend.numpy(run.program.arguments.arrays[name])), _MISSING)
 
 
 def require_possible(run: Run, site: Site) -> None:
@@ -45,6 +50,7 @@ def require_possible(run: Run, site: Site) -> None:
         support = site.support(backend, site.event_shape)
     except ScoreMatchingError:  # An ordinary site may have a support that could not be scored.
         return
+    x = x if site.cells is None else np.where(np.isnan(x), np.nanmax(x, initial=support.typical(backend, 1)[0]), x)
     inside = support.contains(backend, x.reshape(-1, prod(site.event_shape)))
     outside = ~inside.reshape(x.shape[: x.ndim - len(site.event_shape)] + (1,) * len(site.event_shape))
     outside = outside & (site.mask is None or backend.numpy(site.mask))
@@ -61,7 +67,12 @@ def require_valid_rows(run: Run, block: Block) -> None:
     shape = block.row_shape(run)
     if not count.any():
         raise ScoreMatchingError(f"{block.label} has no rows that are not masked.")
-    require_finite(block.label, ~np.isfinite(x).all(-1).reshape(shape))
+    require_finite(block.label, ~np.isfinite(x).all(-1).reshape(shape), _MISSING)
+    if block.frame and not block.moves and (outside := run.program.backend.numpy(block.outside(run))).any():
+        raise ScoreMatchingError(
+            f"{block.label} has data outside its support, the bounds of its own row, in "
+            f"{where(outside.reshape(shape))}. Correct the data or the bounds."
+        )
     outside = ~block.support.contains(run.program.backend, x) & (count > 0)
     if outside.any():
         raise ScoreMatchingError(

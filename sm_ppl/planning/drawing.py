@@ -1,0 +1,133 @@
+"""Drawing from a density at each draw of its parameters, by the cheapest way that gives its modes their weights."""
+
+from functools import partial
+from math import prod
+from typing import Any
+
+import numpy as np
+from scipy.special import softmax
+
+from sm_ppl.backends import Arrays, Function, Values
+from sm_ppl.errors import ScoreMatchingError
+from sm_ppl.normalizers.quadrature import find_rule
+from sm_ppl.samplers.predictive import RowChains
+from sm_ppl.samplers.reference import Reference
+from sm_ppl.samplers.tempering import TemperedChains, effective_size
+from sm_ppl.tracing.conditional import Conditional
+from sm_ppl.tracing.draws import map_draws, notable
+from sm_ppl.tracing.tails import require_normalizable
+from sm_ppl.tracing.views import Stacked, around
+
+MIN_POOL_ESS, MAX_SHARE_BELOW = 20, 0.02  # One tempered pool serves if nearly every draw's weights keep this ESS.
+
+MAX_GRID_WORK = 2_000_000_000
+"""The most nodes times draws."""
+
+MAX_PARTICLES = 20_000_000
+"""The most particles that tempering at every draw takes, in all."""
+
+_PARTICLES_PER_ROW, _LEAST_PARTICLES = 4, 128
+"""With fewer, the error in a mode's weight would add much to the spread of its share of a data set."""
+
+_STACKED = 200_000
+_GRID_ROWS = 100
+"""A grid is made accurate enough for a likelihood of so many rows."""
+
+
+def notable_values(backend: Any, draws: Arrays) -> list[Values]:
+    return [{name: backend.array(values[i]) for name, values in draws.items()} for i in notable(draws)]
+
+
+def draw_rows(
+    density: Conditional, every: Conditional, owners: np.ndarray, draws: Arrays, rng: np.random.Generator, progress: Any
+) -> np.ndarray:
+    """Values of shape (draws, rows, columns).
+
+    `every` has a batch entry for each row, and `density` the distinct ones, of which `owners` gives each row's. Both
+    are at the most central of the draws.
+    """
+    backend, few = density.backend, notable_values(density.backend, draws)
+    for values in few:
+        require_normalizable(density.at(values))
+    tempered = TemperedChains(density, backend, rng)
+    settled = tempered.space.rows(tempered.settled)
+    chains = RowChains(every, draws, settled[rng.integers(len(settled), size=len(owners)), owners], rng)
+    found = None if tempered.separated else chains.draw(None, progress)
+    if found is None:
+        nodes = around(density, settled[0] if density.centred else settled.reshape(-1, settled.shape[-1]))
+        starts = _from_grid(nodes, few, draws, owners, rng) or _from_pool(tempered, few, draws, owners)
+        found = chains.draw(starts or _by_tempering(tempered, draws, owners), progress)
+    assert found is not None
+    return map_draws(backend, partial(_to_data, every), {**draws, "": found}, every.points.size)[""]
+
+
+def _to_data(density: Conditional, one: Values) -> Values:
+    return {"": density.at({name: value for name, value in one.items() if name}).to_data(one[""])}
+
+
+def _log_densities(density: Conditional, points: np.ndarray, draws: Arrays) -> Function:
+    """From the numbers of some draws to a table of draws, points and densities."""
+    backend, rows = density.backend, prod(density.batch_shape)
+    x = backend.array(np.broadcast_to(points, (len(points), rows, points.shape[2])))
+    compiled = backend.compile(lambda values: density.at(values).log_density(x))
+    return lambda i: backend.numpy(compiled({name: backend.array(values[i]) for name, values in draws.items()}))
+
+
+def _choose(points: np.ndarray, log_weights: np.ndarray, owners: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """An independent draw for each row, among the points of its density."""
+    size, densities = log_weights.shape
+    # Shifting each density's weights by its number lets one search serve them all.
+    cumulative = (softmax(np.nan_to_num(log_weights, nan=-np.inf), 0).cumsum(0) + np.arange(densities)).T.ravel()
+    index = (np.searchsorted(cumulative, owners + rng.random(len(owners))) - size * owners).clip(0, size - 1)
+    return points[index, owners % points.shape[1]]
+
+
+def _from_grid(
+    density: Conditional, few: list[Values], draws: Arrays, owners: np.ndarray, rng: np.random.Generator
+) -> Function | None:
+    if density.block.support.dimension(density.block.width) > 2:
+        return None
+    rule = find_rule(density, few, _GRID_ROWS)
+    if rule is None or rule.size * len(next(iter(draws.values()))) > MAX_GRID_WORK:
+        return None
+    density.backend.plan.note(f"Modes, for {density.block.label.lower()}", "weighed on a grid at each draw")
+    (points, log_weights), table = rule.grid, _log_densities(density, rule.grid.points, draws)
+    return lambda index: np.stack([_choose(points, table(i) + log_weights, owners, rng) for i in index])
+
+
+def _from_pool(tempered: TemperedChains, few: list[Values], draws: Arrays, owners: np.ndarray) -> Function | None:
+    """Importance resampling from one tempered run, if the modes stay about where they are."""
+    density, count = tempered.density, len(next(iter(draws.values())))
+    pool = tempered.space.rows(np.concatenate(tempered.smc(4, max(2000 // tempered.rows, _LEAST_PARTICLES)).positions))
+    table, base = _log_densities(density, pool, draws), density.tabulate(few[0], pool)
+    least = max(MIN_POOL_ESS, min(_PARTICLES_PER_ROW * len(owners) / tempered.rows, len(pool) / 4))
+    if np.mean([effective_size(table(i) - base) < least for i in range(0, count, 1 + count // 500)]) > MAX_SHARE_BELOW:
+        return None
+    density.backend.plan.note(f"Modes, for {density.block.label.lower()}", "weighed by one tempered run, reweighted")
+    return lambda index: np.stack([_choose(pool, table(i) - base, owners, tempered.rng) for i in index])
+
+
+def _by_tempering(tempered: TemperedChains, draws: Arrays, owners: np.ndarray) -> Function:
+    """A tempered run at each draw, many of them at once."""
+    density, backend, rng, rows = tempered.density, tempered.backend, tempered.rng, tempered.rows
+    size, count = max(_LEAST_PARTICLES, _PARTICLES_PER_ROW * len(owners) // rows), len(next(iter(draws.values())))
+    if size * rows * count > MAX_PARTICLES:
+        raise ScoreMatchingError(
+            f"{density.block.label} has separated modes that move between draws, and weighing them at each would take "
+            f"{size * rows * count:,} particles, past {MAX_PARTICLES:,}. Thin the posterior first, as in "
+            "idata.isel(draw=slice(None, None, 10)), or pass fewer rows."
+        )
+    backend.plan.note(f"Modes, for {density.block.label.lower()}", "weighed by a tempered run at each draw")
+
+    def of_some(index: np.ndarray) -> np.ndarray:
+        stacked = Stacked(density, {name: backend.array(values[index]) for name, values in draws.items()})
+        reference = Reference(*(np.concatenate([each] * len(index)) for each in tempered.reference))
+        chains = TemperedChains(stacked, backend, rng, reference)
+        pool = chains.space.rows(np.concatenate(chains.smc(2, -(-size // 2)).positions))
+        return pool.reshape(len(pool), len(index), rows, -1)[
+            rng.integers(len(pool), size=(len(index), len(owners))), np.arange(len(index))[:, None], owners
+        ]
+
+    return lambda index: np.concatenate(
+        list(map(of_some, np.array_split(index, -(-len(index) * size * rows // _STACKED))))
+    )
