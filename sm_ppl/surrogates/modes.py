@@ -11,7 +11,7 @@ import numpy as np
 from scipy.special import softmax
 
 from sm_ppl.backends import Array
-from sm_ppl.backends.linalg import over_points
+from sm_ppl.backends.linalg import Spectrum, over_points
 from sm_ppl.errors import Interrupted
 from sm_ppl.estimation.newton import Minimum
 from sm_ppl.samplers.chains import Draws
@@ -73,6 +73,9 @@ def distinct_modes(posterior: Posterior, minima: Sequence[Minimum], rng: np.rand
 
     for minimum in minima[1:]:
         if minimum.value < minima[0].value + 20 + len(minimum.point) and all(is_apart(minimum, mode) for mode in modes):
+            # A descent from a mirrored start can end on a saddle, such as a direction's opposite.
+            if minimum.converged and not minimum.edge.any() and not Spectrum.of(posterior.hessian(minimum.point)).is_positive:
+                continue
             modes.append(posterior.around(minimum.point, not minimum.edge.any(), rng))
     shares = mode_shares(posterior, modes) if len(modes) > 1 else np.ones(1)
     return [modes[index] for index in np.argsort(-shares, stable=True) if shares[index] > _LEAST_SHARE]

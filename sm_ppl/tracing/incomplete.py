@@ -105,12 +105,9 @@ class Gaps(Incomplete):
         supports, widths = [s for s, _ in self.pieces], [place.stop - place.start for _, place in self.pieces]
         support = Product.of(supports, widths)
         self.places = places + width * np.arange(len(places))[:, None]
-        points, self.used = (
-            np.tile(support.typical(inner.backend, width), len(places)),
-            np.zeros(len(places) * width, bool),
-        )
-        points[self.places[self.gaps]], self.used[self.places[self.gaps]] = self.own[self.gaps], True
-        self.used = self.used.reshape(-1, width)
+        points = np.tile(support.typical(inner.backend, width), len(places))
+        points[self.places[self.gaps]] = self.own[self.gaps]
+        self.used = np.isin(np.arange(len(points)), self.places[self.gaps]).reshape(-1, width)
         title = f"The missing cells of {inner.block.label.lower()}, up to {width} in each of {len(members):,} rows"
         self._declare(Titled.of(title, support, width), points.reshape(-1, width))
 

@@ -56,7 +56,7 @@ class Leaf(View):
         support = Real() if self.follows else self.frame.support(hull) if self.frame else hull
         x = np.broadcast_to(given, (*self.full_shape, *self.event)).reshape(-1, width)
         z = backend.numpy(self.frame.from_data(backend, ends, backend.array(x))) if self.frame else x
-        inside = support.contains(backend, z) & ((x != 0).all(1) | ~site.inflated | support.discrete(width).all())
+        inside = support.contains(backend, z) & ((x != 0).all(1) | (not site.inflated) | support.discrete(width).all())
         z = np.where(
             inside[:, None], z, np.resize(z[inside], z.shape) if inside.any() else support.typical(backend, width)
         )
@@ -94,7 +94,7 @@ class Leaf(View):
         if self.follows:
             own = xp.broadcast_to(self._given(None), (*self.full_shape, *self.event))
             own = own[tuple(slice(size) for size in self.shape)].reshape(-1, 1)
-            z = z + backend.stop_gradient(self.frame.from_data(backend, ends, own))  # type: ignore[union-attr]
+            z = z + self.frame.from_data(backend, ends, own)  # type: ignore[union-attr]
         z, extra = self.frame.to_data(backend, ends, z) if self.frame else (z, None)
         found = backend.vmap(self._raw)(z.reshape((-1, *self.shape, *self.event))).reshape(x.shape[:-1])
         return found if extra is None else found + xp.sum(extra, axis=-1).reshape(x.shape[:-1])

@@ -111,6 +111,6 @@ def _require_unread(run: Run, block: Block, gaps: np.ndarray) -> None:
         found.append({site.name: backend.numpy(site.log_prob(backend)) for site in others})
     if readers := [name for name, value in found[0].items() if not agree(value, found[1][name])]:
         raise ScoreMatchingError(
-            f"Site {listed(readers)} depends on missing cells of {block.label.lower()}. Give them one joint density, as "
-            "an Unnormalized with a column for each."
+            f"Site {listed(readers)} depends on missing cells of {block.label.lower()}. Give them one joint density, "
+            "as an Unnormalized with a column for each."
         )
