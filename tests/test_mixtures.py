@@ -69,15 +69,17 @@ def test_a_mixture_is_compared_with_one_density_by_its_likelihood(one):
 def test_a_mixture_of_regressions(one, rng):
     def model(u, x):
         t = one.param("t", [0, 1, -1, 0])
-        lines = one.sm.Unnormalized(lambda y: -one.xp.cosh((y - u[:, None] * t[1:3]) / one.xp.exp(t[3])), batch_shape=2)
+        lines = one.sm.Unnormalized(
+            lambda y: -one.xp.sqrt(1 + ((y - u[:, None] * t[1:3]) / one.xp.exp(t[3])) ** 2), batch_shape=2
+        )
         one.observe(mixture(one, t[0], lines), x)
 
     def log_likelihood(t):
-        each = -np.cosh((x[:, None] - u[:, None] * t[1:3]) / np.exp(t[3])) - t[3] - np.log(2 * special.k0(1))
+        each = -np.hypot(1, (x[:, None] - u[:, None] * t[1:3]) / np.exp(t[3])) - t[3] - np.log(2 * special.k1(1))
         return special.logsumexp(each + special.log_expit([t[0], -t[0]]), 1)
 
     u = rng.uniform(0, 3, 200)
-    x = rng.normal(np.where(rng.random(200) < 0.3, 2, -0.5) * u, 0.4)
+    x = rng.normal(np.where(rng.random(200) < 0.3, 2, -0.5) * u, rng.exponential(0.2, 200) ** 0.5)
     assert_peak(one.sm.fit(model, u, x), maximum(log_likelihood, [-1, 2, -0.5, -1]), errors=0.2)
 
 

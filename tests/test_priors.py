@@ -43,7 +43,7 @@ def test_the_hosts_own_inference_takes_the_normalizer_too(lib, rng):
     guide = lib.guides.AutoNormal(model)
     params = lib.svi(model, guide, lib.sm.ScoreMatchingLoss(), x, steps=500, rate=0.1)
     log_tau = np.log(draws(lib.sm.sample_guide(model, guide, x, params=params, seed=0), "tau"))
-    assert_close(log_tau.mean(), mean, atol=0.4 * sd)
+    assert_close((log_tau.mean() - mean) / sd, 0, atol=0.4)
     assert lib.nuts(lib.sm.score_matched(model, x), x, draws=5)["u"].shape == (5, 8)
 
 

@@ -117,4 +117,18 @@ def _view(x: Any, *shape: Any, size: Any = None) -> Any:
     return x.reshape(*shape) if size is None else x.reshape(size)
 
 
-_MENDED = {"layer_norm": _layer_norm, "logaddexp": _logaddexp, "view": _view, "view_as": torch.Tensor.reshape_as}
+def _cross_entropy(input: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
+    """That of a Bernoulli's ``log_prob``, where torch's own has a derivative that cannot be traced."""
+    options = {name: value for name, value in kwargs.items() if value is not None}
+    if args or options != {"reduction": "none"}:
+        return torch.nn.functional.binary_cross_entropy_with_logits(input, target, *args, **kwargs)
+    return _logaddexp(input, torch.zeros_like(input)) - input * target
+
+
+_MENDED = {
+    "binary_cross_entropy_with_logits": _cross_entropy,
+    "layer_norm": _layer_norm,
+    "logaddexp": _logaddexp,
+    "view": _view,
+    "view_as": torch.Tensor.reshape_as,
+}

@@ -29,8 +29,8 @@ ANCHOR = 1e-3
 MAX_PARETO_K = 0.7
 """Past this tail shape an importance estimate is unreliable, by the rule that ArviZ applies too."""
 
-HUGE, _FARTHEST = 1e100, 1e60
-"""The largest log density or statistic at a node, and the farthest node. Derivatives may overflow beyond them."""
+HUGE, _FARTHEST, _NEAREST = 1e100, 1e60, 1e-100
+"""The largest log density or statistic at a node, and the farthest and nearest node. Derivatives overflow beyond."""
 
 _MAX_RENEWALS = 20
 
@@ -221,7 +221,9 @@ def monte_carlo_error(by_group: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def finite_nodes(density: Conditional, grid: Grid, values: Values) -> Grid:
     """Give no weight to the nodes where the density is zero or overflows, and move them, for its gradient's sake."""
-    inside = density.block.support.contains(density.backend, grid.points) & (np.abs(grid.points) < _FARTHEST).all(-1)
+    sizes = np.abs(grid.points)
+    inside = ((sizes < _FARTHEST) & ((sizes > _NEAREST) | (sizes == 0))).all(-1)
+    inside &= density.block.support.contains(density.backend, grid.points)
     points = np.where(inside[..., None], grid.points, density.points[0])
     usable = (np.abs(density.tabulate(values, points)) < HUGE) & inside & (grid.log_weights < np.inf)
     if points.shape[1] == 1 and (usable == usable[:, :1]).all():

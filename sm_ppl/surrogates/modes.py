@@ -74,7 +74,11 @@ def distinct_modes(posterior: Posterior, minima: Sequence[Minimum], rng: np.rand
     for minimum in minima[1:]:
         if minimum.value < minima[0].value + 20 + len(minimum.point) and all(is_apart(minimum, mode) for mode in modes):
             # A descent from a mirrored start can end on a saddle, such as a direction's opposite.
-            if minimum.converged and not minimum.edge.any() and not Spectrum.of(posterior.hessian(minimum.point)).is_positive:
+            if (
+                minimum.converged
+                and not minimum.edge.any()
+                and not Spectrum.of(posterior.hessian(minimum.point)).is_positive
+            ):
                 continue
             modes.append(posterior.around(minimum.point, not minimum.edge.any(), rng))
     shares = mode_shares(posterior, modes) if len(modes) > 1 else np.ones(1)
