@@ -141,6 +141,10 @@ class Backend(ABC):
         """The log of the gamma function."""
 
     @abstractmethod
+    def log_ndtr(self, x: Array) -> Array:
+        """The log of the standard normal distribution function."""
+
+    @abstractmethod
     def whiten(self, matrix: Array, vector: Array) -> tuple[Array, Array]:
         """The Cholesky factor L of each matrix, which is NaN if it has none, and ``L^-1 vector``."""
 

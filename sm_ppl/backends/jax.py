@@ -112,6 +112,9 @@ class Jax(Backend):
     def lgamma(self, x: Array) -> Array:
         return jax.lax.lgamma(x)
 
+    def log_ndtr(self, x: Array) -> Array:
+        return jax.scipy.special.log_ndtr(x)
+
     def whiten(self, matrix: Array, vector: Array) -> tuple[Array, Array]:
         factor = jnp.linalg.cholesky(matrix)
         return factor, jax.scipy.linalg.solve_triangular(factor, vector[..., None], lower=True)[..., 0]

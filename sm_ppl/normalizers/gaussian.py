@@ -1,4 +1,4 @@
-"""The mass of a density whose logarithm is proved to be a quadratic."""
+"""The mass of a density whose logarithm is proved to be a quadratic, on a real space or a half-line."""
 
 from collections.abc import Sequence
 from math import prod
@@ -7,7 +7,7 @@ import numpy as np
 
 from sm_ppl.backends import Array, Values
 from sm_ppl.normalizers.rules import Rule
-from sm_ppl.supports import Real
+from sm_ppl.supports import Box, Real
 from sm_ppl.tracing.conditional import Conditional
 
 _SINGULAR = 1e-11
@@ -39,14 +39,21 @@ class Gaussian(Rule):
     def applies(density: Conditional) -> bool:
         backend, rows = density.backend, prod(density.batch_shape)
         x = backend.array(np.resize(density.points, (1, rows, density.block.width)))
-        return isinstance(density.block.support, Real) and backend.has_degree(density.log_density, x, 2)
+        support = density.block.support
+        return (support == Real() or (support == Box(0.0) and density.block.width == 1)) and backend.has_degree(
+            density.log_density, x, 2
+        )
 
     def log_normalizer(self, density: Conditional) -> Array:
         backend, xp, (value, slope, precision) = self.backend, self.backend.xp, self._expansion(density)
         width, rank = len(self.scale), len(self.scale) - np.trace(self.flat, axis1=1, axis2=2)
         constant = backend.array(np.log(self.scale).sum() + rank / 2 * np.log(2 * np.pi))
         if width == 1:
-            return value + constant + (slope[:, 0] ** 2 / precision[:, 0, 0] - xp.log(precision[:, 0, 0])) / 2
+            slope, root = slope[:, 0], xp.sqrt(precision[:, 0, 0])
+            total = value + constant + (slope / root) ** 2 / 2 - xp.log(root)
+            if density.block.support == Real():
+                return total
+            return total + backend.log_ndtr(self.nodes[0, :, 0] / float(self.scale[0]) * root + slope / root)
         factor, whitened = backend.whiten(precision + backend.array(self.flat), slope)
         diagonal = xp.sum(factor * backend.array(np.eye(width)), axis=-1)
         return value + constant + xp.sum(whitened * whitened / 2 - xp.log(diagonal), axis=-1)

@@ -8,7 +8,8 @@ import numpy as np
 from sm_ppl.backends import Array, Values
 from sm_ppl.normalizers import proposals
 from sm_ppl.normalizers.proposals import MAX_POINTS, Component, Mixture, blend, fit_mixture, fit_rows, single
-from sm_ppl.normalizers.rules import ANCHOR, GROUPS, Random, finite_nodes
+from sm_ppl.normalizers.quadrature import find_rule
+from sm_ppl.normalizers.rules import ANCHOR, GROUPS, Random, Rule, finite_nodes
 from sm_ppl.samplers.tempering import resample
 from sm_ppl.supports import Box, Circular, Product, Sphere
 from sm_ppl.supports.grids import Grid
@@ -18,6 +19,9 @@ from sm_ppl.tracing.conditional import Conditional
 
 _FITTED, _DATA, _WIDE = 0.75, 0.2, 0.05
 """The shares of the draws that follow the fitted density, the rows, and a wide net for mass that neither shows."""
+
+_GROWTH = 4
+"""How many times more draws than a search takes an estimate starts with."""
 
 
 class Anchors:
@@ -101,3 +105,10 @@ class Importance(Random):
             chosen = np.concatenate([chosen, self.z[self.rng.integers(self.count, size=len(chosen))]])
         proposal = self.anchors.proposal(self.anchors.frame(values[0]), chosen, max(effective, 2))
         return Importance(self.anchors, proposal, values[0], count, False)
+
+
+class Scouting(Importance):
+    """Draws for a search, which are denser than the rows wherever those are. At its peak a grid takes over if it can."""
+
+    def suited(self, values: Sequence[Values], count: float) -> Rule | None:  # type: ignore[override]
+        return find_rule(self.density, values, count) or self.renewed(values, _GROWTH)

@@ -74,7 +74,9 @@ class GridRule(Sum):
             fewer = [grouped] * (grouped.size < best.size)
             cheap[:0] = [fewer, tables] if grouped.depth <= _SHALLOW else [tables, fewer]
         confirmed = (rule for rule in chain(*cheap) if _agree(rule.over(values), known, 2 * count))
-        return Compact(rule, self, values) if (rule := next(confirmed, None)) else self
+        if (rule := next(confirmed, None)) is None:
+            return self
+        return Pruned(rule, self, values) if isinstance(rule, Sum) else Compact(rule, self, values)
 
     def _smallest(self, values: Sequence[Values], shares: np.ndarray, known: np.ndarray, count: float) -> Sum:
         """The nodes that hold mass, of this grid or of one that is placed on each row's density."""
@@ -102,15 +104,15 @@ class Compact(Rule):
     """A cheap rule for a sampler's loop, which a grid confirms wherever it is used."""
 
     def __init__(self, cheap: Sum | Grouped | Interpolated, grid: GridRule, values: Sequence[Values]) -> None:
-        super().__init__(grid.density)
-        self.cheap, self.grid, self.values, self.size = cheap, grid, values, cheap.size
+        Rule.__init__(self, grid.density)
+        self.cheap, self.full, self.values, self.size = cheap, grid, values, cheap.size
         self.source = f"{grid.source}, {cheap.source}"
 
     def log_normalizer(self, density: Conditional) -> Array:
         return self.cheap.log_normalizer(density)
 
     def suited(self, values: Sequence[Values], count: float) -> Rule | None:
-        grid = self.grid.suited(values, count)
+        grid = self.full.suited(values, count)
         if grid is None:
             return None
         # Twice the tolerance, lest draws a little beyond those that it was made for have the sampler run again.
@@ -119,11 +121,23 @@ class Compact(Rule):
         return grid.compact([*values, *self.values], count)
 
 
+class Pruned(Compact, Sum):
+    """One that is a sum itself, and so can be tabulated and thinned."""
+
+    def __init__(self, cheap: Sum, grid: GridRule, values: Sequence[Values]) -> None:
+        Compact.__init__(self, cheap, grid, values)
+        self.grid, self.points, self.log_weights = cheap.grid, cheap.points, cheap.log_weights
+
+
 def grid_rule(density: Conditional, halvings: int, values: Values, most: int = MAX_TERMS) -> GridRule | None:
     grid = nodes_of(density, halvings)
     if grid is None or len(grid.points) * prod(density.batch_shape) > most:
         return None
-    return GridRule(density, finite_nodes(density, grid, values), halvings)
+    points, log_weights = finite_nodes(density, grid, values)
+    used = (log_weights > -np.inf).any(1)
+    return GridRule(
+        density, Grid(points[used], log_weights[used]) if used.any() else Grid(points, log_weights), halvings
+    )
 
 
 def nodes_of(density: Conditional, halvings: int) -> Grid | None:

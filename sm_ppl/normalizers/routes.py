@@ -10,7 +10,7 @@ from sm_ppl.errors import Unreachable
 from sm_ppl.normalizers.binary import Sequential
 from sm_ppl.normalizers.completions import Completions
 from sm_ppl.normalizers.gaussian import Gaussian
-from sm_ppl.normalizers.importance import Importance
+from sm_ppl.normalizers.importance import Importance, Scouting
 from sm_ppl.normalizers.quadrature import MAX_TERMS, grid_rule, nodes_of
 from sm_ppl.normalizers.rules import MAX_DRAWN, ClosedForm, Rule
 from sm_ppl.normalizers.simulation import Drawn
@@ -26,6 +26,9 @@ _LEAST_DRAWS, _DRAWS_PER_ROW = 8192, 16
 
 _OWN_DRAWS = 256
 """The first draws for each row that has its own density."""
+
+_LEAST_SCOUTS, _SCOUTS_PER_ROW = 1024, 4
+"""The draws that a search for a mixture's components sums over."""
 
 _COMPLETIONS = 64
 """The first draws of each row's missing cells."""
@@ -63,6 +66,8 @@ class Route(NamedTuple):
             return Gaussian(density, values, _may_be_intrinsic(density))
         if isinstance(density, Gaps) and self.kind == "chains":
             return Completions(density, values, _COMPLETIONS, rng)
+        if self.kind == "grid" and _may_spike(density):
+            return Scouting.first(density, values, max(_LEAST_SCOUTS, _SCOUTS_PER_ROW * len(density.points)), rng)
         if self.kind == "grid":
             # One density on few coordinates is so cheap that its grid can resolve narrow modes from the start.
             dimension = density.block.support.dimension(density.block.width)
@@ -85,7 +90,7 @@ def find_route(density: Conditional, rows: float, closed_forms: bool = True, pla
     block, densities = density.block, prod(density.batch_shape)
     if closed_forms and density.has_closed_form:
         return Route(density, "closed form", 0)
-    if closed_forms and isinstance(density, View) and Gaussian.applies(density):
+    if closed_forms and (isinstance(density, View) or block.marginal or block.censored) and Gaussian.applies(density):
         return Route(density, "gaussian", densities * (block.width + 1))
     if isinstance(density, Gaps):
         grid = nodes_of(density, 0) if density.summable else None
@@ -128,3 +133,11 @@ def require_density(density: Conditional | None, block: Block) -> Conditional:
 
 def _may_be_intrinsic(density: Conditional) -> bool:
     return isinstance(density, Leaf) and density.is_prior and not density.run.sites[density.name].mixes
+
+
+def _may_spike(density: Conditional) -> bool:
+    """Whether it is a component, which can shrink on to the rows between two nodes of a grid and leave the rest."""
+    if not isinstance(density, Leaf) or density.centred or density.is_prior:
+        return False
+    site, block = density.run.sites[density.name], density.block
+    return site.mixes and not site.inflated and not block.support.discrete(block.width).any()

@@ -160,11 +160,17 @@ class Sum(Rule):
         )
 
     def thinned(self, values: Sequence[Values], nodes: int, rng: np.random.Generator) -> "Sum":
-        """A rough copy: so many of the nodes, chosen by their mass around `values`."""
-        shares = self.shares(values)
-        index = resample(shares[None], nodes, rng)[0]
+        """A rough copy of so many nodes. Those of much mass around `values` stay, and a sample stands for the rest.
+
+        This is the resampling of Fearnhead and Clifford (2003), which takes no node twice.
+        """
+        shares = self.shares(values) + 1e-200
+        heavy = np.sort(shares, 0)[::-1]
+        least = (heavy[::-1].cumsum(0)[::-1][:nodes] / np.arange(nodes, 0, -1)[:, None]).min(0)
+        chances = np.minimum(shares / least, 1)
+        index = resample(chances[None], nodes, rng)[0]
         points, log_weights = self.grid.take(index)
-        return Sum(self.density, Grid(points, log_weights - np.log(nodes * np.take_along_axis(shares, index, 0))))
+        return Sum(self.density, Grid(points, log_weights - np.log(np.take_along_axis(chances, index, 0))))
 
 
 class Random(Sum):

@@ -13,6 +13,7 @@ from sm_ppl.normalizers.gaussian import Gaussian
 from sm_ppl.normalizers.routes import drawn_route, find_route, require_density
 from sm_ppl.normalizers.rules import GROUPS, Random, Rule, monte_carlo_error
 from sm_ppl.normalizers.simulation import log_normalizer
+from sm_ppl.supports import Real
 from sm_ppl.tracing.blocks import Block
 from sm_ppl.tracing.conditional import Conditional, density_of
 from sm_ppl.tracing.incomplete import Gaps, Incomplete, Tail, find_incomplete
@@ -31,7 +32,9 @@ def first_rule(density: Conditional, values: Values, rows: float, rng: np.random
 
 
 def incomplete_rows(density: Conditional, counted: np.ndarray) -> list[Incomplete]:
-    return find_incomplete(density, counted, density.block.marginal and Gaussian.applies(density))
+    return find_incomplete(
+        density, counted, density.block.marginal and density.block.support == Real() and Gaussian.applies(density)
+    )
 
 
 def gain(rule: Rule, whole: Rule, run: Run) -> Array:
@@ -61,7 +64,10 @@ class Settled(NamedTuple):
         """One that is accurate at each of `few`, the most central first. `copies` counts the rows of each density."""
         rows, backend = float(copies.sum()), density.backend
         route, none = find_route(density, rows), np.zeros(len(copies))
-        if route.kind not in ("importance", "chains") and (exact := route.first_rule(few[0], rng).suited(few, rows)):
+        exact = (
+            None if route.kind in ("importance", "chains") else first_rule(density, few[0], rows, rng).suited(few, rows)
+        )
+        if exact and not isinstance(exact, Random):
             return cls(exact, none, 0.0)
         route = route._replace(kind="chains") if isinstance(density, Gaps) else drawn_route(density, rows)
         rule = route.first_rule(few[0], rng)

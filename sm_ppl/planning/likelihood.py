@@ -10,12 +10,14 @@ from sm_ppl.estimation.minimum import rough_starts
 from sm_ppl.estimation.newton import Tick
 from sm_ppl.estimation.reduction import LinearTerm
 from sm_ppl.normalizers.components import Components, leaves_of
+from sm_ppl.normalizers.gaussian import Gaussian
 from sm_ppl.normalizers.routes import Route, find_route
 from sm_ppl.normalizers.seen import first_rule, incomplete_rows
 from sm_ppl.planning.ascent import Ascent
 from sm_ppl.planning.peaks import Peaks
 from sm_ppl.planning.planner import Planner
 from sm_ppl.planning.routes import find_routes
+from sm_ppl.shortcuts import Shortcut
 from sm_ppl.surrogates.likelihood import Likelihood
 from sm_ppl.tracing.leaves import find_leaves
 from sm_ppl.tracing.validation import require_finite_arguments
@@ -35,9 +37,11 @@ def likelihood_peaks(planner: Planner, tick: Tick, *, sampled: bool) -> Peaks:
     try:
         return _by_routes(planner, routes, components, tick, sampled)
     except Unreachable:
-        if not any(route.is_plane for route in routes):
+        if not any(route.is_plane or route.kind == "gaussian" for route in routes):
             raise
-    return _by_routes(planner, find(planes=False), components, tick, sampled)
+    # A Gaussian's closed form needs a start that can be normalized, which a sum over nodes can find.
+    other = find(planes=False) if any(route.is_plane for route in routes) else find(closed_forms=False)
+    return _by_routes(planner, other, components, tick, sampled)
 
 
 def _components(planner: Planner) -> Components:
@@ -53,7 +57,7 @@ def _components(planner: Planner) -> Components:
 def _by_routes(planner: Planner, routes: list[Route], components: Components, tick: Tick, sampled: bool) -> Peaks:
     function, program, refit = planner.function, planner.program, planner.kept is not None
     # Without its components' normalizers, a mixture's score would point to nonsense.
-    scorable = function.terms and not any(leaf.run.sites[leaf.name].mixes for leaf in components.leaves)
+    scorable = bool(function.terms) and not any(leaf.run.sites[leaf.name].mixes for leaf in components.leaves)
 
     def finite(starts: list[np.ndarray]) -> list[np.ndarray]:
         return [start for start in starts if all(checks.is_finite(start) for checks in planner.checks)]
@@ -63,7 +67,7 @@ def _by_routes(planner: Planner, routes: list[Route], components: Components, ti
         return finite(rough_starts(planner.reduced, tick)) if scorable and not refit and not program.walls else []
 
     # Newton's steps on a table of statistics need no better start, and cost less than compiling the loss.
-    shared = all(route.kind != "chains" and not route.density.batch_shape for route in routes)
+    shared = all(route.kind not in ("chains", "gaussian") and not route.density.batch_shape for route in routes)
     tabulated = shared and not components.rules and all(isinstance(term, LinearTerm) for term in function.terms)
     own = finite([program.start, program.near(program.start, 0)][:: 1 if scorable else -1])[:1]
     starts = own if own and tabulated else by_score() or own
@@ -75,6 +79,8 @@ def _by_routes(planner: Planner, routes: list[Route], components: Components, ti
         raise Unreachable(function.label, "the density is zero or infinite at some rows, as it can be on an edge")
     values = components.values(program.at(planner.backend.array(starts[0])).values)
     rules = [route.first_rule(values, planner.rng) for route in routes]
+    if not all(rule.is_finite(values) for rule in rules if isinstance(rule, Gaussian)):
+        raise Unreachable(function.label, "its density cannot be normalized at the start")
     likelihood = Likelihood(function, [*rules, *components.rules], starts[0])
     likelihood, starts = _with_incomplete_rows(planner, likelihood, starts, by_score, tick, sampled)
     peaks = Peaks(likelihood, planner.structure, starts, planner.rng, tick, jacobian=sampled)
@@ -101,6 +107,7 @@ def _with_incomplete_rows(
         first = Ascent(filled, planner.structure, starts, planner.rng, tick, jacobian=sampled)
         first.find(more_starts, search=any(route.kind == "chains" for route in routes))
         starts = [first.best]
+        planner.plan.note(Shortcut.ONE_START, "from the peak with the gaps filled in")
     values = filled.values_at(starts[0])
-    rules = [route.first_rule(values, planner.rng) for route in routes]
+    rules = [first_rule(route.density, values, 1, planner.rng) for route in routes]
     return filled.with_rules([*wholes, *rules, *filled.components.rules]), starts

@@ -84,9 +84,16 @@ def _stand_ins(peaks: Peaks) -> Iterator[StandIn | None]:
             stand_in = StandIn(posterior, rough, mode, rng)
             if stand_in.holds(gaussian_draws(mode, rng), rng):
                 yield stand_in
-    if likelihood.cost > _DEAR and len(peaks.modes) == 1 and tables == likelihood.parts and likelihood.is_plain:
+    if (
+        likelihood.cost > _DEAR
+        and len(peaks.modes) == 1
+        and tables == likelihood.parts
+        and not likelihood.components.rules
+    ):
         points = posterior.spread(mode, DRAWS, 1, rng)
-        for rough in thinned(likelihood, points[:4], rng, sum(part.slopes.shape[2] for part in tables)):
+        for rough in thinned(
+            likelihood, points[:_SPREAD_DRAWS], rng, sum({part.place: part.slopes.shape[2] for part in tables}.values())
+        ):
             stand_in = NaturalStandIn(posterior, likelihood, rough, mode.centre)
             if stand_in.holds(points, rng):
                 yield stand_in

@@ -14,7 +14,7 @@ from sm_ppl.supports.kinds import elementary
 from sm_ppl.supports.parse import between, is_interval
 from sm_ppl.supports.product import Product, pieces_of
 
-_WALL = 1000.0
+WALL = 1000.0
 """The fall in log density past a count's own bound. It is finite for the objectives' sake, and its exp is zero."""
 
 _EDGE = 1e-12
@@ -147,7 +147,7 @@ class Frame(NamedTuple):
         if self.walled.any():
             past = ~self.contains(backend, ends, x) & backend.array(self.walled)
             nearest = xp.where(x < ends.lower_bound, ends.lower_bound, ends.upper_bound)
-            x, extra = xp.where(past, nearest, x), xp.where(past, -_WALL, extra)
+            x, extra = xp.where(past, nearest, x), xp.where(past, -WALL, extra)
         return x, extra
 
     def from_data(self, backend: Backend, ends: Ends, x: Array) -> Array:

@@ -10,6 +10,7 @@ from sm_ppl.normalizers.rules import Sum
 from sm_ppl.surrogates.base import Surrogate
 from sm_ppl.surrogates.likelihood import Likelihood
 from sm_ppl.surrogates.posterior import Laplace, Posterior
+from sm_ppl.tracing.incomplete import Incomplete
 from sm_ppl.tracing.program import Run
 
 MAX_SHIFT = 0.1
@@ -21,6 +22,9 @@ _MAX_SPREAD, _HARMLESS_SPREAD = 0.5, 0.05
 _FIRST_DRAWS, DRAWS = 24, 384
 _PAIRS = 24
 _LEAST_TERMS = 512
+_LEAST_BY_ROW, _SHARED_OVER_OWN = 48, 100
+"""The fewest nodes for an incomplete row, and how many times more a shared normalizer gets."""
+
 
 _FLOOR = 30
 """How far below the peak an envelope lies, in log density, beyond one for each parameter."""
@@ -150,11 +154,20 @@ def thinned(likelihood: Likelihood, points: np.ndarray, rng: np.random.Generator
     function, rules = likelihood.function, likelihood.rules
     values, sums = list(map(likelihood.values_at, points)), [rule for rule in rules if isinstance(rule, Sum)]
     # The noise in a sample's third cumulants is what the correction leaves.
-    terms = max(_LEAST_TERMS, size**3 / max(sum(function.rows), 1), *(4 * rule.rows for rule in sums))
-    while 3 * terms < sum(rule.size for rule in sums):
-        small = {rule: rule.thinned(values, int(terms / rule.rows), rng) for rule in sums if rule.size > terms}
+    wholes = [rule for rule in sums if not isinstance(rule.density, Incomplete)]
+    terms = max(_LEAST_TERMS, size**3 / max(sum(function.rows), 1), *(4 * rule.rows for rule in wholes))
+    while True:
+        # An error in one row's own mass counts once, and one in a shared normalizer once for each row.
+        nodes = {
+            rule: int(terms / rule.rows if rule in wholes else max(_LEAST_BY_ROW, terms / _SHARED_OVER_OWN))
+            for rule in sums
+        }
+        nodes = {rule: count for rule, count in nodes.items() if count < len(rule.points)}
+        if 3 * sum(nodes.get(rule, len(rule.points)) * rule.rows for rule in sums) >= sum(rule.size for rule in sums):
+            return
+        small = {rule: rule.thinned(values, count, rng) for rule, count in nodes.items()}
         yield likelihood.with_rules([small.get(rule, rule) for rule in rules])  # type: ignore[call-overload]
-        terms *= 4
+        terms *= 2
 
 
 class Enveloped(Surrogate):

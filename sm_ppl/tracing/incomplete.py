@@ -10,6 +10,7 @@ import numpy as np
 from sm_ppl.backends import Array, Values
 from sm_ppl.densities.base import Layout
 from sm_ppl.supports import Box, Circular, Integers, Product, Real, Support
+from sm_ppl.supports.frames import WALL
 from sm_ppl.supports.product import pieces_of
 from sm_ppl.tracing.conditional import Conditional
 from sm_ppl.tracing.views import Titled, View
@@ -17,13 +18,13 @@ from sm_ppl.tracing.views import Titled, View
 MAX_SUMMED = 1_000_000
 """The most completions that one tier of rows is summed over."""
 
-_MAX_STATES = 2**16
-"""The most for a single row."""
+_MAX_STATES, _BESIDE_DRAWS = 2**16, 256
+"""The most for a single row, and the same where other rows have to be drawn anyway."""
 
 _LINE_NODES = 128
 """About the nodes that one continuous cell, or one count without a bound, takes."""
 
-_PADDING, _FREE_TERMS = 4, 20_000
+_PADDING, _FREE_TERMS = 4, 2000
 """Rows with fewer gaps join a tier while that multiplies its terms by less than this, or they stay this few."""
 
 
@@ -157,7 +158,7 @@ class Tail(Incomplete):
         if not self.discrete:  # From the support's end, where a density may be infinite and digits matter.
             return self.end + (own - self.end) * y, xp.log(xp.abs(own - self.end))[:, 0] + 0 * y[..., 0]
         past = y > xp.abs(self.end - own)
-        return xp.where(past, self.end, own + self.side * y), xp.where(past, -1000.0, 0 * y)[..., 0]
+        return xp.where(past, self.end, own + self.side * y), xp.where(past, -WALL, 0 * y)[..., 0]
 
 
 def find_incomplete(density: Conditional, counted: np.ndarray, gaussian: bool) -> list[Incomplete]:
@@ -169,11 +170,14 @@ def find_incomplete(density: Conditional, counted: np.ndarray, gaussian: bool) -
     if not block.marginal:
         return []
     gaps = block.gaps(run) & counted[:, None]
-    return [Gaps(density, rows, gaps, summable) for rows, summable in tiers(density, gaps, not gaussian)]
+    found = tiers(density, gaps, 0 if gaussian else _MAX_STATES)
+    if not gaussian and not all(summable for _, summable in found):
+        found = tiers(density, gaps, min(_MAX_STATES, _BESIDE_DRAWS))
+    return [Gaps(density, rows, gaps, summable) for rows, summable in found]
 
 
-def tiers(density: Conditional, gaps: np.ndarray, summing: bool) -> list[tuple[np.ndarray, bool]]:
-    """Rows to take together, and whether they can be summed, if `summing` is wanted at all."""
+def tiers(density: Conditional, gaps: np.ndarray, most: int) -> list[tuple[np.ndarray, bool]]:
+    """Rows to take together, and whether they can be summed, as those with at `most` so many nodes are."""
     pieces = pieces_of(density.block.support, density.block.width)
     patterns, which = np.unique(np.stack([gaps[:, c].sum(1) for _, c in pieces], 1), axis=0, return_inverse=True)
     continuous = np.array([not isinstance(support, Integers) for support, _ in pieces])
@@ -190,7 +194,7 @@ def tiers(density: Conditional, gaps: np.ndarray, summing: bool) -> list[tuple[n
     rest: dict[bytes, np.ndarray] = {}
     for number in sorted(np.flatnonzero(patterns.any(1)), key=lambda each: nodes(patterns[each])):
         rows, pattern = np.flatnonzero(which.ravel() == number), patterns[number]
-        if not summing or nodes(pattern) > _MAX_STATES or terms(rows, pattern) > MAX_SUMMED:
+        if nodes(pattern) > most or terms(rows, pattern) > MAX_SUMMED:
             key = pattern[whole].tobytes()  # A direction or a composition has no padding.
             rest[key] = np.union1d(rest.get(key, rows), rows)
             continue
@@ -217,9 +221,8 @@ def _padding(support: Support, y: Array) -> Array:
     if isinstance(support, Circular):
         return 0 * y - float(np.log(2 * np.pi))
     (lower,), (upper,) = support.limits(1).tolist()
-    discrete = isinstance(support, Integers)
+    if isinstance(support, Integers):  # All at one value, so that a sample of the nodes need hold no others.
+        return -WALL * abs(y - float(np.clip(1, lower, upper)))
     if np.isfinite(upper - lower):
-        return 0 * y - float(np.log(upper - lower + discrete))
-    if not np.isfinite([lower, upper]).any():
-        return float(np.log(np.tanh(0.5))) - abs(y)
-    return discrete * float(np.log(1 - np.exp(-1))) - abs(y - (lower if np.isfinite(lower) else upper))
+        return 0 * y - float(np.log(upper - lower))
+    return -abs(y - (lower if np.isfinite(lower) else upper))
