@@ -46,6 +46,41 @@ def draw_hierarchy(rng, rows):
     return (group, rng.vonmises(truth[group], 3)), truth
 
 
+def mixture(x):
+    t = pyro.param("t", torch.tensor([0.0, 1, 0, -1, 0]))
+    parts = sm.Unnormalized(lambda y: t[1::2] * y.cos() + t[2::2] * y.sin(), support=sm.circular, batch_shape=2)
+    with pyro.plate("rows", len(x)):
+        pyro.sample("x", dist.MixtureSameFamily(dist.Categorical(logits=t[0] * torch.tensor([1, 0])), parts), obs=x)
+
+
+def draw_mixture(rng, rows):
+    x = np.where(rng.random(rows) < 0.65, rng.vonmises(0, 5, rows), rng.vonmises(np.pi, 3, rows))
+    return (x,), np.array([np.log(0.65 / 0.35), 5, 0, -3, 0])
+
+
+def draw_with_gaps(law, rng, rows):
+    """Cells are missing at random: two in five where the first column is high, and otherwise one in ten."""
+    x = law.draw(rng, rows)
+    gaps = rng.random(x.shape) < np.where(x[:, :1] > x[:, 0].mean(), 0.4, 0.1) * (np.arange(x.shape[1]) > 0)
+    return (np.where(gaps, np.nan, x),), np.array(law.truth)
+
+
+def censored(u, x):
+    t = pyro.param("t", torch.zeros(3))
+    density = sm.Unnormalized(lambda y: -torch.sqrt(1 + ((y - t[0] - t[1] * u) / t[2].exp()) ** 2))
+    with pyro.plate("rows", len(x)):
+        pyro.sample("x", sm.Censored(density, low=0.0), obs=x)
+
+
+def draw_censored(rng, rows):
+    u, noise = rng.normal(size=rows), stats.genhyperbolic.rvs(1, 1, 0, size=rows, random_state=rng)
+    return (u, np.maximum(0.5 + u + noise, 0)), np.array([0.5, 1, 0])
+
+
+def by_marginal_fit(model, args, keywords, seed):
+    return by_fit(model, args, {**keywords, "missing": "marginalize"}, seed)
+
+
 def by_fit(model, args, keywords, seed):
     fit = sm.fit(model, *args, progress=False, **keywords)
     return fit.params["t"].numpy() + np.outer(stats.norm.ppf([0.05, 0.95]), fit.stderr["t"].numpy())
@@ -94,6 +129,11 @@ cases = {
 }
 cases["Student-t regression"] = regression, draw_regression, by_fit
 cases["von Mises hierarchy"] = hierarchy, draw_hierarchy, by_nuts
+if not options.alone:  # Score matching does not apply to these.
+    ising = LAWS["Ising, 6 nodes"]
+    cases["mixture of two von Mises"] = mixture, draw_mixture, by_fit
+    cases["Ising, 6 nodes, missing cells"] = ising.model, partial(draw_with_gaps, ising), by_marginal_fit
+    cases["hyperbolic regression, censored"] = censored, draw_censored, by_fit
 columns = [
     "model",
     "rows",

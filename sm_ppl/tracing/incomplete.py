@@ -24,8 +24,8 @@ _MAX_STATES, _BESIDE_DRAWS = 2**16, 256
 _LINE_NODES = 128
 """About the nodes that one continuous cell, or one count without a bound, takes."""
 
-_PADDING, _FREE_TERMS = 4, 2000
-"""Rows with fewer gaps join a tier while that multiplies its terms by less than this, or they stay this few."""
+_PADDING = 2000, 20_000
+"""The terms that padding may always add to a tier, and the most that it may while it no more than triples them."""
 
 
 class Incomplete(View):
@@ -192,6 +192,7 @@ def tiers(density: Conditional, gaps: np.ndarray, most: int) -> list[tuple[np.nd
 
     summed: list[tuple[np.ndarray, np.ndarray]] = []
     rest: dict[bytes, np.ndarray] = {}
+    needed = 0.0  # The terms of the last tier's rows, without padding.
     for number in sorted(np.flatnonzero(patterns.any(1)), key=lambda each: nodes(patterns[each])):
         rows, pattern = np.flatnonzero(which.ravel() == number), patterns[number]
         if nodes(pattern) > most or terms(rows, pattern) > MAX_SUMMED:
@@ -199,14 +200,15 @@ def tiers(density: Conditional, gaps: np.ndarray, most: int) -> list[tuple[np.nd
             rest[key] = np.union1d(rest.get(key, rows), rows)
             continue
         if summed:
-            joined = np.union1d(summed[-1][0], rows), np.maximum(summed[-1][1], pattern)
-            apart = terms(*summed[-1]) + terms(rows, pattern)
-            if terms(*joined) <= min(
-                max(_PADDING * min(terms(*summed[-1]), apart / 2) + terms(rows, pattern), _FREE_TERMS), MAX_SUMMED
-            ):
+            joined, needed = (
+                (np.union1d(summed[-1][0], rows), np.maximum(summed[-1][1], pattern)),
+                needed + terms(rows, pattern),
+            )
+            if terms(*joined) <= min(needed + np.clip(2 * needed, *_PADDING), MAX_SUMMED):
                 summed[-1] = joined
                 continue
         summed.append((rows, pattern))
+        needed = terms(rows, pattern)
     return [(rows, True) for rows, _ in summed] + [(rows, False) for rows in rest.values()]
 
 
