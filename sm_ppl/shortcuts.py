@@ -17,6 +17,7 @@ class Shortcut(StrEnum):
     ONE_START = "Searching from one start"
     SHARED_DENSITY = "One density for all rows"
     WALLS = "Confining a bound's parameter to what the data allows"
+    ROWS = "Treating a learned prior's rows one by one"
     LAPLACIAN = "The forward Laplacian"
     TRACE = "Running a traced graph"
     REPLAY = "Replaying the graph in JAX"

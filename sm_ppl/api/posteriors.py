@@ -9,8 +9,9 @@ import numpy as np
 from sm_ppl.api.base import Verb, bind, bind_trained
 from sm_ppl.api.draws import observed_data
 from sm_ppl.data.batches import Data
-from sm_ppl.errors import ScoreMatchingError, recovering, require_choice, require_count
+from sm_ppl.errors import ScoreMatchingError, recovering, require_count
 from sm_ppl.objectives import Objective
+from sm_ppl.planning.learned import choose_particles, sample_particles
 from sm_ppl.planning.options import Options, generator
 from sm_ppl.planning.planner import Planner, planned
 from sm_ppl.planning.posteriors import sample, settled
@@ -20,6 +21,7 @@ from sm_ppl.results.diagnostics import diagnose
 from sm_ppl.results.labels import Labels, find_labels
 from sm_ppl.samplers.chains import Draws
 from sm_ppl.samplers.run import Sampling
+from sm_ppl.surrogates.likelihood import Likelihood
 from sm_ppl.surrogates.matched import Calibrated
 from sm_ppl.tracing.draws import guide_draws, require_room_for, site_values
 from sm_ppl.tracing.program import Program
@@ -31,7 +33,7 @@ class Posteriors(Verb):
         self,
         model: Any,
         *args: Any,
-        method: str = "nuts",
+        method: str | None = None,
         num_samples: int = 1000,
         num_warmup: int = 500,
         num_chains: int = 4,
@@ -60,7 +62,9 @@ class Posteriors(Verb):
         model : callable
         *args
             The model's arguments.
-        method : {"nuts", "mala"}, optional
+        method : {"nuts", "mala", "annealed", "langevin", "tempered"}, optional
+            The default is NUTS, unless a prior from `ScoreModel.distribution` needs one of the last three, which move
+            particles: the first two for a score, and the last for a density with separated modes.
         num_samples, num_warmup, num_chains : int, optional
             Draws and warm-up steps for each chain, and the number of chains.
         target_accept : float, optional
@@ -96,16 +100,15 @@ class Posteriors(Verb):
             seed=seed,
             progress=progress,
         )
-        require_choice("method", method, ("nuts", "mala"))
         host = self._engine(engine)
-        sampling = Sampling(method, num_samples, num_warmup, num_chains, progress, target_accept)
+        sampling = Sampling(method or "nuts", num_samples, num_warmup, num_chains, progress, target_accept)
 
         def bind_to(args: Any, kwargs: Any) -> Program:
             return _with_latents(bind_trained(host, model, args, kwargs, params, init=init, missing=missing))
 
         with host.backend.placed(args), host.isolated():
             rows = Data.open(host.backend, args, model_kwargs)
-            groups, draws, program = planned(rows, bind_to, options, partial(_posterior, sampling))
+            groups, draws, program = planned(rows, bind_to, options, partial(_posterior, method, sampling))
         latents = groups["posterior"][[stored_name(parameter.name) for parameter in program.parameters]]
         groups["posterior"].attrs.update(diagnose(latents, draws.stats["diverging"]))
         return to_arviz({**groups, "sample_stats": dataset(draws.stats, Labels())})
@@ -230,10 +233,14 @@ class Posteriors(Verb):
         return matched
 
 
-def _posterior(sampling: Sampling, planner: Planner) -> tuple[dict[str, Any], Draws, Program]:
+def _posterior(asked: str | None, sampling: Sampling, planner: Planner) -> tuple[dict[str, Any], Draws, Program]:
     """The posterior's groups for ArviZ, its draws, and the program that they are of."""
     program = planner.whole or planner.program
     require_room_for(program.probe(0), sampling.num_chains * sampling.num_samples)
+    if route := choose_particles(planner, asked):
+        draws, values, method = sample_particles(planner, route, sampling)
+        attrs = {"method": method, "engine": draws.route, "plan": str(planner.plan), "calibration": Likelihood.method}
+        return _groups(program, planner.structure, values, len(draws.positions), **attrs), draws, program
 
     def groups_of(draws: Draws, **attrs: str) -> dict[str, Any]:
         points = {"point": draws.positions.reshape(-1, len(program.start))}

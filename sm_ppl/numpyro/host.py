@@ -18,6 +18,7 @@ from sm_ppl.backends.jax_trees import named_leaves
 from sm_ppl.backends.threads import exclusive
 from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.numpyro.distributions import Unnormalized
+from sm_ppl.numpyro.learned import Learned
 from sm_ppl.tracing.distributions import leaves
 from sm_ppl.tracing.host import Choose, Host
 from sm_ppl.tracing.site import Plate, Site
@@ -26,6 +27,7 @@ from sm_ppl.tracing.site import Plate, Site
 class NumPyro(Host):
     library = numpyro
     unnormalized = Unnormalized
+    learned = Learned
 
     @contextmanager
     def unvalidated(self) -> Iterator[None]:

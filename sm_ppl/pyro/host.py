@@ -21,6 +21,7 @@ from sm_ppl.backends.torch_dtypes import Promote
 from sm_ppl.backends.torch_loops import stack
 from sm_ppl.densities.unnormalized import permitted
 from sm_ppl.pyro.distributions import Unnormalized
+from sm_ppl.pyro.learned import Learned
 from sm_ppl.pyro.nuts import run_nuts
 from sm_ppl.tracing.distributions import leaves
 from sm_ppl.tracing.host import Choose, Host
@@ -34,6 +35,7 @@ _subsample = SubsampleMessenger._subsample
 class Pyro(Host):
     library = pyro
     unnormalized = Unnormalized
+    learned = Learned
 
     @contextmanager
     def unvalidated(self) -> Iterator[None]:

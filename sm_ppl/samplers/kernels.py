@@ -170,10 +170,13 @@ def kernels_for(space: Space, langevin: Kernel = MALA) -> tuple[Kernel, ...]:
     return tuple(kernel for kernel in needed if needed[kernel])
 
 
+def acceptance_rate(xp: Any, log_ratio: Array) -> Array:
+    return xp.where(xp.isfinite(log_ratio), xp.exp(xp.where(log_ratio < 0, log_ratio, 0.0)), 0.0)
+
+
 def _metropolis(xp: Any, state: State, proposal: State, hastings: Array, uniform: Array) -> tuple[State, Array, Array]:
     """The new state, the chance of accepting, and the outcome. `hastings` is the log ratio of proposal densities."""
-    log_ratio = proposal.log_density - state.log_density + hastings
-    rate = xp.where(xp.isfinite(log_ratio), xp.exp(xp.where(log_ratio < 0, log_ratio, 0.0)), 0.0)
+    rate = acceptance_rate(xp, proposal.log_density - state.log_density + hastings)
     accepted = uniform < rate
     new = proposal._replace(
         free=xp.where(accepted[..., None], proposal.free, state.free),

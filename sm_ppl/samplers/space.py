@@ -65,7 +65,8 @@ class Target(NamedTuple):
     Attributes
     ----------
     log_density, score : callable or None
-        A target needs one. With a score alone, no kernel can accept or reject.
+        A target needs one. With a score alone, no kernel can accept or reject. With both, the score is that of a
+        further factor, which only `ScoredChains` follow.
     like : array or None
         Sets the precision and the device, where they are not the framework's current defaults.
     context : tree of arrays

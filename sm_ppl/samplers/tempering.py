@@ -191,12 +191,12 @@ def effective_size(log_weights: np.ndarray, axis: int = 0) -> np.ndarray:
     return 1 / np.square(softmax(log_weights, axis)).sum(axis)
 
 
-def next_rise(log_weights: np.ndarray, most: float) -> float:
-    """The largest rise in inverse temperature that keeps `MIN_RELATIVE_ESS`, by bisection (Jasra and others, 2011)."""
+def next_rise(log_weights: np.ndarray, most: float, kept: float = MIN_RELATIVE_ESS) -> float:
+    """The largest rise in inverse temperature with a relative ESS of `kept`, by bisection (Jasra and others, 2011)."""
     possible = np.isfinite(log_weights).sum(0)
 
     def passes(rise: float) -> bool:
-        return bool(np.quantile(effective_size(rise * log_weights) / possible, 0.1) >= MIN_RELATIVE_ESS)
+        return bool(np.quantile(effective_size(rise * log_weights) / possible, 0.1) >= kept)
 
     low, high = most if passes(most) else 1e-100, most
     while high > 1.02 * low:

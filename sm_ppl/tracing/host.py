@@ -31,6 +31,11 @@ class Host(ABC):
     def unnormalized(self) -> Any:
         """The host's ``Unnormalized`` class."""
 
+    @property
+    @abstractmethod
+    def learned(self) -> Any:
+        """The host's class for a score model as a distribution."""
+
     @abstractmethod
     def unvalidated(self) -> AbstractContextManager[Any]:
         """Switch off the host's validation, which cannot be traced, and keep other threads' calls waiting."""

@@ -91,6 +91,11 @@ class Network(ScoreModel):
     def score_at(self, weights: Weights, x: Array, sigma: Array = None) -> Array:
         return self.density.score(weights, x, Context(sigma=sigma))
 
+    def prior_log_density(self, x: Array) -> Array:
+        # A network needs none of the host's state set aside, and works in its caller's precision.
+        batch = x.shape[: x.ndim - len(self.block.parts[0].event_shape)]
+        return self.conditional.log_density(x.reshape((*batch, self.block.width)))
+
     def __call__(self, x: Any) -> None:
         backend, library = self.host.backend, self.host.library
         weights = {name: library.param(name, backend.fresh(value)) for name, value in self.weights.items()}

@@ -88,6 +88,34 @@ class ScoreModel(ABC):
             scores = {name: self._export(value, x) for name, value in parts.items()}
         return scores if _by_site(x, self.conditional.block.parts) else next(iter(scores.values()))
 
+    def distribution(self) -> Any:
+        """This density or score as a distribution of the host, to use as a prior.
+
+        Its parameters stay as they are. A value has the shape of one row, and is flat if the row spans several sites.
+
+        Returns
+        -------
+        Distribution
+            `sample_posterior` takes any. With a density, so does the host's own inference.
+        """
+        density = self.conditional
+        if density.batch_shape:
+            raise ScoreMatchingError(
+                f"{density.block.label} has a density for each of its rows, but a prior needs one. Pass the covariates "
+                "of a single row to from_model."
+            )
+        if density.block.support.discrete(density.block.width).any():
+            raise ScoreMatchingError(
+                f"{density.block.label} is discrete, but a learned prior is sampled by its gradient. Sum over its "
+                "states in a factor, with log_density."
+            )
+        return self.host.learned(self)
+
+    def prior_log_density(self, x: Array) -> Array:
+        """`log_density` of values of `distribution`."""
+        block = self.conditional.block
+        return self.log_density(x if len(block.parts) == 1 else block.split(x, tuple(x.shape[:-1])))
+
     def _setting(self, x: Any) -> AbstractContextManager[Any]:
         traced = any(map(self.host.backend.is_traced, x.values() if isinstance(x, Mapping) else [x]))
         return self.host.unvalidated() if traced else self.host.isolated()

@@ -1,0 +1,18 @@
+"""A fitted density or score as a distribution of NumPyro."""
+
+from typing import Any
+
+import jax
+
+from sm_ppl.densities.learned import LearnedBase
+from sm_ppl.numpyro.distributions import Unnormalized
+from sm_ppl.samplers.priors import pool_of
+
+
+class Learned(LearnedBase, Unnormalized):
+    __doc__ = LearnedBase.__doc__
+    pytree_aux_fields = ("score_model",)  # type: ignore[assignment]
+
+    def sample(self, key: Any, sample_shape: Any = ()) -> Any:
+        pool = self.backend.array(pool_of(self.score_model))
+        return pool[jax.random.randint(key, tuple(sample_shape), 0, len(pool))].reshape(self.shape(sample_shape))

@@ -1,0 +1,17 @@
+"""A fitted density or score as a distribution of Pyro."""
+
+from typing import Any
+
+import torch
+
+from sm_ppl.densities.learned import LearnedBase
+from sm_ppl.pyro.distributions import Unnormalized
+from sm_ppl.samplers.priors import pool_of
+
+
+class Learned(LearnedBase, Unnormalized):
+    __doc__ = LearnedBase.__doc__
+
+    def sample(self, sample_shape: Any = ()) -> Any:
+        pool = self.backend.array(pool_of(self.score_model))
+        return pool[torch.randint(len(pool), tuple(sample_shape))].reshape(self.shape(torch.Size(sample_shape)))
