@@ -17,7 +17,7 @@ pytestmark = [pytest.mark.docs, pytest.mark.filterwarnings("ignore:The chains ma
 ROOT = Path(__file__).parents[1]
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
 EXAMPLES = [path for path in sorted(ROOT.glob("examples/*.py")) if "import sm_ppl" in path.read_text()]
-SHORTER = {"digits": ["--steps", "300"]}
+SHORTER = {"digits": ["--steps", "300"], "restored_digits": ["--steps", "1000", "--images", "8"]}
 
 
 @pytest.fixture
@@ -79,6 +79,12 @@ def supports(page, printed):
     assert abs(np.linalg.eigh(numpy(page.sm.Bingham.unpack(page.fit.params["quadratic"])))[1][0, -1]) > 0.98
 
 
+def networks(page, printed):
+    """The first cluster has 0.8 of the rows, and a reading of -1 is exp(-8 / 17) times as likely under it."""
+    assert_close(np.mean(draws(page.idata, "x").sum(1) > 0), 0.8, atol=0.1)
+    assert_close(np.mean(draws(page.posterior, "z").sum(1) > 0), special.expit(np.log(4) - 8 / 17), atol=0.1)
+
+
 CHECKS = {
     "README": geyser,
     "architecture": lambda page, _: assert_recovers(page.fit, 0, 0.1),
@@ -87,7 +93,7 @@ CHECKS = {
     "graphs": lambda page, _: assert_close(sorted(page.graph.edges), [(0, 1), (1, 2), (2, 3)]),
     "likelihood": likelihood,
     "models": lambda page, _: assert_recovers(page.fit, 2, 0.2, "rate"),
-    "networks": lambda page, _: assert_close(np.mean(draws(page.idata, "x").sum(1) > 0), 0.8, atol=0.1),
+    "networks": networks,
     "numpyro": getting_started,
     "pyro": getting_started,
     "saving": lambda _, printed: assert_printed(printed, "t", 1, 0.25),
@@ -116,4 +122,7 @@ def test_example(path, source, monkeypatch, capsys):
     if path.stem.startswith("geyser"):
         alone, default = map(float, re.findall(r"under 3 minutes.*: (\S+)", printed))
         assert alone > 0.8 and abs(default - 0.36) < 0.03 and "away from the rows" in printed
+    if path.stem == "restored_digits":
+        learned, gaussian = np.array(re.findall(r"RMS error (\S+) .* hold (\d+)%", printed), float)
+        assert learned[0] < gaussian[0] and learned[1] > 80
     assert "save" not in source or list(Path("output").glob(f"{path.stem}*.png"))

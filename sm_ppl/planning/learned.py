@@ -6,7 +6,7 @@ import numpy as np
 
 from sm_ppl.backends import Arrays
 from sm_ppl.densities.learned import LearnedBase
-from sm_ppl.errors import ScoreMatchingError, listed, require_choice, warn
+from sm_ppl.errors import ScoreMatchingError, listed, recovering, require_choice, warn
 from sm_ppl.planning.planner import Planner
 from sm_ppl.progress import progress_bar
 from sm_ppl.samplers.chains import Draws
@@ -35,8 +35,12 @@ class ParticleRoute(NamedTuple):
 def choose_particles(planner: Planner, asked: str | None) -> ParticleRoute | None:
     """None where Markov chains will do, as they do for any model without a learned prior."""
     run = planner.program.probe(0)
-    names = [p.name for p in planner.program.parameters if p.latent and _learned(run, p.name)]
-    priors = {name: Prior(_learned(run, name).score_model) for name in names}
+    priors = {
+        parameter.name: Prior(layer.score_model, planner.backend)
+        for parameter in planner.program.parameters
+        for layer in run.sites[parameter.name].layers()
+        if isinstance(layer, LearnedBase)
+    }
     scores = [name for name, prior in priors.items() if not prior.model.has_density]
     if scores and asked in CHAIN_METHODS:
         raise ScoreMatchingError(
@@ -62,7 +66,7 @@ def choose_particles(planner: Planner, asked: str | None) -> ParticleRoute | Non
         reason = f"the prior of {listed(separated)} has separated modes"
     else:
         return None
-    if obstacle := _obstacle(planner, run, names):
+    if obstacle := _obstacle(planner, run, list(priors)):
         # A density that was not trained as a network has the right weights, for the search for modes to find.
         if separated and not any(priors[name].is_trained for name in separated):
             return None
@@ -89,7 +93,7 @@ def sample_particles(planner: Planner, route: ParticleRoute, settings: Sampling)
         plan.note("Annealing", "not taken, because the likelihood is not finite once noise is added to the prior")
         particles, start = started(method := "langevin")
     _verify_rows(joint, start.reshape(len(start), -1))
-    with progress_bar(settings.progress, method) as bar:
+    with recovering(lambda _: None), progress_bar(settings.progress, method) as bar:
         found = particles.run(start, settings.num_warmup, bar.update)
     _verify_rows(joint, found.positions[0])
     for name, prior in route.priors.items():
@@ -100,13 +104,9 @@ def sample_particles(planner: Planner, route: ParticleRoute, settings: Sampling)
         f"Langevin steps, because {route.reason}",
     )
     _warn_of_weakness(found)
-    positions = found.positions[:, : settings.num_samples]
+    positions = found.positions[:, np.arange(settings.num_samples) * size // settings.num_samples]
     values = site_values(program, lambda draw: joint.run(draw["flat"]), {"flat": np.concatenate(positions)})
     return Draws.of(positions[:, :, None], found.steps, particles.chains.route), values, method
-
-
-def _learned(run: Run, name: str) -> LearnedBase:
-    return next((layer for layer in run.sites[name].layers() if isinstance(layer, LearnedBase)), None)  # type: ignore[arg-type]
 
 
 def _particle_methods(priors: list[Prior]) -> tuple[str, ...]:

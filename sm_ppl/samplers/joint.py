@@ -27,8 +27,8 @@ class Joint:
     ----------
     width, shared : int
         The coordinates of one row, and those that no row owns.
-    ordinary : ndarray
-        Flags the coordinates that have no learned prior.
+    ordinary, constrained : ndarray
+        Flag the coordinates that have no learned prior, and those of them whose site has a constraint.
     """
 
     def __init__(self, program: Program, priors: Mapping[str, Prior], rows: int) -> None:
@@ -46,6 +46,7 @@ class Joint:
         self.width, self.size = sum(sizes[name] for name in by_row) // rows, sum(sizes.values())
         self.shared = self.size - rows * self.width
         self.ordinary = self.fill({parameter.name: 1.0 for parameter in self.others}) > 0
+        self.constrained = self.fill({parameter.name: parameter.constrained for parameter in self.others}) > 0
         places = _places({parameter.name: sizes[parameter.name] for parameter in self.others})
         self._parameters = tuple(parameter._replace(place=places[parameter.name]) for parameter in self.others)
 
@@ -133,7 +134,7 @@ class Joint:
         lower, middle, upper = np.quantile(draws, [0.25, 0.5, 0.75], axis=0)
         scale = (upper - lower) / (2 * np.log(3))
         # A vague gamma's draws underflow, and those of a wide log-normal would overflow.
-        constrained = self.fill({parameter.name: parameter.constrained for parameter in self.others}) > 0
+        constrained = self.constrained
         usable = np.isfinite(scale) & (scale > 0) & ~(constrained & ((scale > MAX_LOG_SCALE) | (abs(middle) > 30)))
         return np.where(usable, middle, centre), np.where(usable, scale, np.where(constrained, MAX_LOG_SCALE, 1.0))
 

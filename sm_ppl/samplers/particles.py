@@ -1,10 +1,11 @@
 """Sequential Monte Carlo (Del Moral, Doucet and Jasra, 2006) from learned priors to a posterior.
 
-Particles follow ``p_sigma(z) * tilt(z) ** beta``, where `p_sigma` is the prior with noise added. They start as draws from
-it, so its modes have their weights, and only importance weights change those. A stage lowers sigma along the
+Particles follow ``p_sigma(z) * tilt(z) ** beta``, where `p_sigma` is the prior with noise added. They start as draws
+from it, so its modes have their weights, and only importance weights change those. A stage lowers sigma along the
 probability flow (Song and others, 2021), which keeps the prior's marginals, raises beta, and takes Langevin steps.
 """
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,21 +14,22 @@ from scipy.special import logsumexp, softmax
 from sm_ppl.backends import Array
 from sm_ppl.errors import ScoreMatchingError, require_room
 from sm_ppl.samplers.adaptation import identity
+from sm_ppl.samplers.annealed import CURVATURE_QUANTILE
 from sm_ppl.samplers.chains import FAST_GAIN, Advance
 from sm_ppl.samplers.joint import Joint
+from sm_ppl.samplers.scored import ScoredChains
 from sm_ppl.samplers.space import Space, Target
 from sm_ppl.samplers.tempering import STALLED, effective_size, next_rise, resample
-from sm_ppl.samplers.trapezoid import ScoredChains
 from sm_ppl.supports import Real
 
 STAGE_ESS = 0.9  # What the weights of one stage keep. Short stages cost less than the error that long ones leave.
 RESAMPLING_ESS = 0.7  # Resampling adds noise of its own, so it waits until the weights have fallen to this.
-MAX_FALL = 1.2  # Of sigma in one stage. Heun's rule then errs by under a thousandth of it.
+MAX_FALL = 1.2  # Of sigma in one stage, so that one step of Heun's rule follows the flow closely.
 MAX_MEMORY = 0.7  # The correlation of an ordinary coordinate with its value a stage ago, at which the next may start.
 MAX_DRIFT = 4.0  # In standard errors, of an ordinary coordinate's mean over the last steps.
 MAX_BLOCKS = 10  # Of Langevin steps in one stage.
 MAX_STAGES = 2000
-_BLOCK = 4
+_BLOCK, _STRETCHES = 4, 2
 _TUNING_PARTICLES = 500
 
 
@@ -74,7 +76,14 @@ class Particles:
         self.centre, self.scale = joint.logistic(rng)
         self._tilt = self.backend.on_numpy(self.backend.compile(self._terms_and_slope))
         self._score = self.backend.on_numpy(self.backend.compile(self._learned_score))
-        space = Space(self.backend, Real(), joint.size // self.sets)
+        # Constrained coordinates are the ones that may be scales. One that all rows share widens the most.
+        shared = joint.constrained & (np.arange(joint.size) >= joint.size - joint.shared)
+        self._scales = np.flatnonzero(self._by_set(shared if shared.any() else joint.constrained)[0])
+        # Replaying a torch graph in JAX saves the cost of each call, which is nothing beside so many particles.
+        traced = self.backend.engine == "auto" and "trace" in self.backend.routes
+        space = Space(
+            replace(self.backend, engine="trace") if traced else self.backend, Real(), joint.size // self.sets
+        )
         target = Target(space, self._log_density, lambda x, _, context: self._learned_score(x, context[1]))
         self.chains = ScoredChains(target, rng, _BLOCK)
 
@@ -118,7 +127,7 @@ class Particles:
         )
 
     def _advance(self, x: np.ndarray, time: float, end: float, beta: np.ndarray) -> tuple[Any, float, Any, Any]:
-        """Go as far towards the time `end` as the weights allow. Returns the new x, time and beta, and log weights."""
+        """Go as far towards the time `end` as the weights allow. Returns x, the time, beta and log weights."""
         tilt, slope = self._evaluate(x)
         score = self.backend.numpy(self.chains.state.learned)
         goal = np.maximum(beta, self._temperature(x, slope, time, end))
@@ -142,13 +151,14 @@ class Particles:
         change = left * (self._evaluate(x + left * noise)[1] - slope)
         # The mean of the curvature's eigenvalues, weighted by themselves, in units of that noise.
         curvature = np.square(change).sum(-1) / (np.abs((noise * change).sum(-1)) + 1e-300)
-        return 1 / (1 + np.median(np.nan_to_num(curvature, nan=np.inf), axis=0))
+        return 1 / (1 + np.quantile(np.nan_to_num(curvature, nan=1e300), CURVATURE_QUANTILE, axis=0))
 
     def _resample(self, x: np.ndarray, log_weights: np.ndarray, always: bool) -> tuple[Any, Any, Any]:
         """The particles, their log weights, and the log of the mean weight that was taken out of those."""
         grouped = log_weights.reshape(self.groups, self.size, self.sets)
         due = always | (effective_size(grouped, 1) < RESAMPLING_ESS * self.size) | np.isinf(grouped).any(1)
-        chosen = resample(softmax(grouped, 1), self.size, self.rng)
+        # Relatives stay side by side, so that ArviZ sees their likeness as autocorrelation, and lowers the ESS.
+        chosen = np.sort(resample(softmax(grouped, 1), self.size, self.rng), axis=1)
         index = np.where(due[:, None], chosen, np.arange(self.size)[:, None])
         x = np.take_along_axis(x.reshape(*grouped.shape, -1), index[..., None], 1).reshape(x.shape)
         mean = np.where(due, logsumexp(grouped, 1) - np.log(self.size), 0.0)
@@ -165,9 +175,9 @@ class Particles:
         """
         if not self._crosses_over:
             return x
-        joint, half = self.joint, self.size // 2
-        # Resampling has left each group in a random order.
-        within = np.r_[half : 2 * half, :half, 2 * half : self.size]
+        joint, within = self.joint, np.arange(self.size)
+        pairs = self.rng.permutation(self.size)[: self.size // 2 * 2].reshape(2, -1)
+        within[pairs] = pairs[::-1]
         partner = (self.size * np.arange(self.groups)[:, None] + within).ravel()
         own = np.arange(joint.size) < joint.size - joint.shared
         change = (self._tilt(np.where(own, x[partner], x))[0] - self._tilt(x)[0])[:, :-1]
@@ -198,24 +208,26 @@ class Particles:
     def _settle(self, most: int) -> bool:
         """Double the steps until particles get no farther from where they were, and ordinary coordinates stay put."""
         ordinary, first = self._by_set(self.joint.ordinary), self.chains.position
-        x, done, steady = self._sweep(1.0), _BLOCK, True
-        while done < most:
-            before, blocks = x, -(-min(done, most - done) // _BLOCK)
+        x, blocks, settled = self._sweep(1.0), 1, not ordinary.any()
+        while blocks * _BLOCK < most:
+            before = x
             for _ in range(blocks):
-                x = self._sweep(_BLOCK / done)
-            done += blocks * _BLOCK
+                x = self._sweep(1 / blocks)
+            blocks *= 2
             growth = np.abs(x - first).mean(0) / (np.abs(before - first).mean(0) + 1e-300)
-            drift = np.abs((x - before).mean(0)) * np.sqrt(len(x)) / x.std(0)
-            steady = bool((drift[ordinary] < MAX_DRIFT * np.sqrt(2)).all())
-            if steady and max(np.quantile(growth, 0.9), growth[ordinary].max(initial=0)) < STALLED:
+            drift = np.abs((x - before).mean(0)) / (x.std(0) * np.sqrt(2 / len(x)))
+            settled = bool(((drift < MAX_DRIFT) & (growth < STALLED))[ordinary].all())
+            if settled and np.quantile(growth, 0.9) < STALLED:
                 break
-        return steady
+        return settled
 
     def _sweep(self, gain: float) -> np.ndarray:
         window, every = self.chains.run(_BLOCK, gain=gain), 1 + self.groups * self.size // _TUNING_PARTICLES
         self.chains.adapt({name: window[name][:, ::every] for name in ("position", "score")})
         self.steps += _BLOCK
-        return window["position"][-1]
+        for column in self.rng.permutation(self._scales)[:_STRETCHES]:
+            self.chains.stretch(column)
+        return self.chains.position
 
     def _place(self, x: np.ndarray, time: float, beta: np.ndarray) -> None:
         self.chains.place(x, (self.backend.array(beta), self.backend.array(self._sigmas(time))))

@@ -1,17 +1,19 @@
 """A learned prior as particles see it: draws to start from, and a density or else a score at each noise level."""
 
+from dataclasses import replace
 from functools import cached_property
 from math import prod
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from sm_ppl.backends import Array
+from sm_ppl.backends import Array, Backend
 from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.samplers.annealed import annealed_langevin
 from sm_ppl.samplers.run import Sampling
 from sm_ppl.samplers.space import Space
 from sm_ppl.samplers.tempering import TemperedChains
+from sm_ppl.shortcuts import Plan
 from sm_ppl.tracing.network import Network
 from sm_ppl.tracing.score_model import ScoreModel
 from sm_ppl.tracing.tails import require_normalizable
@@ -36,8 +38,8 @@ class Prior:
         Whether it is followed by its score alone, as a noise-conditional energy is too.
     """
 
-    def __init__(self, model: ScoreModel) -> None:
-        self.model, self.density, self.backend = model, model.conditional, model.host.backend
+    def __init__(self, model: ScoreModel, backend: Backend) -> None:
+        self.model, self.density, self.backend = model, model.conditional, backend
         self.space = Space(self.backend, self.density.block.support, self.density.block.width)
         self.network = model if isinstance(model, Network) else None
         self.by_score = not model.has_density or bool(self.network and len(self.network.sigmas) > 1)
@@ -48,19 +50,17 @@ class Prior:
 
     def describe(self, annealed: bool) -> str:
         """For the plan."""
-        if annealed and self.network and can_anneal(self.network):
-            return f"a learned score, annealed from sigma {self.network.sigmas[0]:.3g} to {self.sigma:.3g}, where it is best"
-        known = self.network and self.network.data is not None
-        level = f" at sigma {self.sigma:.3g}, where it is best" if self.sigma else ""
-        kind = "score" if self.by_score else "density"
-        return (
-            f"a learned {kind}{level}, with the modes' weights of {'its training rows' if known else 'its own draws'}"
-        )
+        network, level = self.network, f"{self.sigma:.3g}, where it is best"
+        if annealed and network and can_anneal(network):
+            return f"a learned score, annealed from sigma {network.sigmas[0]:.3g} to {level}"
+        kind = f"score at sigma {level}" if self.sigma else "score" if self.by_score else "density"
+        source = "training rows" if network and network.data is not None else "own draws"
+        return f"a learned {kind}, whose modes have the weights of its {source}"
 
     @cached_property
     def separated(self) -> bool:
-        """Whether a density has modes that chains do not pass between."""
-        return self._tempered.separated
+        """Whether a density has modes that NUTS does not pass between."""
+        return self._tempered.separated or self._tempered.needs_jumps()
 
     @cached_property
     def sigma(self) -> float:
@@ -95,6 +95,7 @@ class Prior:
         """Free coordinates for (groups, particles, rows), with noise of the level `sigma`."""
         network = self.network
         if not network or not self._has_pool_of_its_own:
+            self._tempered.rng = self._tempered.chains.rng = rng
             found = self._tempered.draw(shape[0], min(prod(shape[1:]), POOL_SIZE))[:, :, 0]
             return np.stack([_deal(each, shape[1:], rng) for each in found])
         x = np.stack([_deal(pool_of(network), shape[1:], rng) for _ in range(shape[0])])
@@ -117,7 +118,7 @@ class Prior:
 
     @property
     def _has_pool_of_its_own(self) -> bool:
-        """Training at one noise level leaves the weights of separated modes arbitrary, so the training rows set them."""
+        """Training at one noise level leaves the weights of separated modes arbitrary, so its rows set them."""
         if self.by_score or not (self.network and self.is_trained):
             return self.by_score
         return self.network.data is not None or self.separated
@@ -133,7 +134,7 @@ def pool_of(model: ScoreModel) -> np.ndarray:
     """`Prior.rows`, found once."""
     if model not in _POOLS:
         with model.host.isolated():
-            _POOLS[model] = Prior(model).rows()
+            _POOLS[model] = Prior(model, replace(model.host.backend, plan=Plan())).rows()
     return _POOLS[model]
 
 

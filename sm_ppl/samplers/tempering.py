@@ -10,6 +10,7 @@ from sm_ppl.backends import Array, Backend
 from sm_ppl.errors import ScoreMatchingError, require_room
 from sm_ppl.samplers.adaptation import identity, inverse
 from sm_ppl.samplers.chains import FAST_GAIN, Advance, Chains, Record, concatenate
+from sm_ppl.samplers.kernels import JUMP
 from sm_ppl.samplers.reference import Reference
 from sm_ppl.samplers.space import Space, Target
 from sm_ppl.tracing.conditional import Conditional
@@ -67,6 +68,17 @@ class TemperedChains:
             return
         window = self._pilot()
         self.settled, self.root, self.separated = window[-1], self.chains.root, self._are_separated(window)
+
+    def needs_jumps(self) -> bool:
+        """Whether it has modes that the pilot passed between only by its support's jumps, which NUTS does not take."""
+        if not self.space.smooth.jumps:
+            return False
+        kernels = self.chains.kernels
+        self._place(self.settled, 1.0)
+        self.chains.kernels = tuple(kernel for kernel in kernels if kernel is not JUMP)
+        window = np.concatenate([self._sweeps(0.1)["position"] for _ in range(20)])
+        self.chains.kernels = kernels
+        return self._are_separated(window)
 
     def log_density(self, positions: np.ndarray) -> np.ndarray:
         return self._log_densities(positions, self.reference)[0]
