@@ -245,6 +245,13 @@ def test_draws_of_the_distribution_have_the_weights_of_the_rows(lib):
     assert_mean(x.sum(1) > 0, 0.7)
 
 
+def test_new_rows_are_drawn_from_a_learned_prior(one):
+    model = read_once(one, true_network(one, 10, "score").distribution())
+    idata = one.sm.sample_posterior(model, one.array(4.0), num_samples=500, seed=0)
+    again = one.sm.sample_predictive(model, idata, None, resample=["z"], seed=0)
+    assert_mean(draws(again, "y", "posterior_predictive") > 0, 0.7)
+
+
 def test_a_mixture_refuses_the_unknown_constant(lib):
     prior, other = lib.potential(lambda x: x**2, 0.0).distribution(), lib.dist.Normal(0.0, 1.0)
     if lib.is_pyro:
@@ -284,7 +291,7 @@ def test_what_particles_cannot_get_right_is_refused(one):
     cases = {
         "unnormalized or scored": lambda y: one.observe(one.gaussian(one.sample("z", prior)[0], 1.0), y),
         "masked or scaled": scaled,
-        "is transformed": read_once(one, one.dist.TransformedDistribution(prior, [shift])),
+        "Use it as it is": read_once(one, one.dist.TransformedDistribution(prior, [shift])),
         "training rows are not known": read_once(one, network.changed(data=None).distribution()),
     }
     for message, model in cases.items():

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from sm_ppl.backends import Array
-from sm_ppl.densities.unnormalized import _PERMITTED, UnnormalizedBase
+from sm_ppl.densities.unnormalized import _KNOWN, UnnormalizedBase
 from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.supports import Box, Circular, Real, Support
 from sm_ppl.supports.kinds import is_distribution
@@ -30,17 +30,9 @@ class LearnedBase(UnnormalizedBase):
     def __init__(self, score_model: Any) -> None:
         block = score_model.conditional.block
         shape = block.parts[0].event_shape if len(block.parts) == 1 else (block.width,)
-        self.score_model = score_model
+        self.score_model, self.has_values = score_model, score_model.has_density
+        self.examples = score_model.conditional.points
         super().__init__(score_model.prior_log_density, support=block.support, event_shape=shape)
-
-    @property
-    def has_values(self) -> bool:  # type: ignore[override]
-        return self.score_model.has_density
-
-    @property
-    def examples(self) -> np.ndarray:
-        """Flat rows from where it has its mass."""
-        return self.score_model.conditional.points
 
     def log_prob(self, value: Array, *rest: Any) -> Array:
         """The log density without its constant, which has no parameters and so does not matter to a posterior."""
@@ -49,12 +41,12 @@ class LearnedBase(UnnormalizedBase):
                 "A prior that was learned as a score has no density. Use it as it is at a latent site, under "
                 "sm.sample_posterior with its default method, or train an energy with from_energy."
             )
-        if _PERMITTED.get():
+        if _KNOWN.get() is not None:
             return super().log_prob(value, *rest)
         if _is_in_mixture():
             raise ScoreMatchingError(
                 "A learned distribution is known only up to a constant, and in a mixture that constant would change "
-                "the weights. Fit one density to the rows of all the components, in their shares."
+                "the weights. Use sm.sample_posterior, or fit one density to the rows of all the components."
             )
         if self.host_constraint() is None:
             raise ScoreMatchingError(
@@ -63,9 +55,17 @@ class LearnedBase(UnnormalizedBase):
             )
         return self.log_density(value)
 
+    def sample(self, *args: Any, **kwargs: Any) -> Array:
+        """Rows at random: a network's training rows, or else those of a pool of draws that is made once."""
+        known = (_KNOWN.get() or {}).get(self.identity)
+        return super().sample(*args, **kwargs) if known and known.drawn is not None else self._pick(*args, **kwargs)
+
+    def _pick(self, *args: Any, **kwargs: Any) -> Array:
+        raise NotImplementedError
+
     def host_constraint(self) -> Any:
         """The host's name for the support of one row, or None if it has none."""
-        constraints, shape = self.score_model.host.library.distributions.constraints, self._row_shape
+        constraints, shape = self.score_model.host.library.distributions.constraints, tuple(self.event_shape)
         support: Support = self.declared_support
         pieces = pieces_of(support, prod(shape))
         if isinstance(support, Real):
@@ -76,9 +76,10 @@ class LearnedBase(UnnormalizedBase):
             return None
         limits = support.limits(prod(shape))
         bounded = np.isfinite(limits)
-        lower, upper = (float(each[0]) if np.ptp(np.nan_to_num(each)) == 0 else None for each in limits)
-        lower = self.backend.array(limits[0].reshape(shape)) if lower is None else lower
-        upper = self.backend.array(limits[1].reshape(shape)) if upper is None else upper
+        # Plain numbers where the columns agree, which suit any precision and device.
+        lower, upper = (
+            float(ends[0]) if (ends == ends[0]).all() else self.backend.array(ends.reshape(shape)) for ends in limits
+        )
         if bounded.all():
             return constraints.interval(lower, upper)
         if (bounded[0] & ~bounded[1]).all():
@@ -89,11 +90,7 @@ class LearnedBase(UnnormalizedBase):
     def support(self) -> Any:
         constraints = self.score_model.host.library.distributions.constraints
         declared = self.host_constraint() or constraints.real
-        return constraints.independent(declared, len(self._row_shape) - declared.event_dim)
-
-    @property
-    def _row_shape(self) -> tuple[int, ...]:
-        return tuple(self.event_shape)  # type: ignore[attr-defined]
+        return constraints.independent(declared, len(self.event_shape) - declared.event_dim)
 
 
 def _is_in_mixture() -> bool:

@@ -11,8 +11,9 @@ from sm_ppl.samplers.priors import pool_of
 
 class Learned(LearnedBase, Unnormalized):
     __doc__ = LearnedBase.__doc__
-    pytree_aux_fields = ("score_model",)  # type: ignore[assignment]
+    pytree_aux_fields = ("score_model", "has_values")  # type: ignore[assignment]
 
-    def sample(self, key: Any, sample_shape: Any = ()) -> Any:
+    def _pick(self, key: Any, sample_shape: Any = ()) -> Any:
         pool = self.backend.array(pool_of(self.score_model))
-        return pool[jax.random.randint(key, tuple(sample_shape), 0, len(pool))].reshape(self.shape(sample_shape))
+        index = jax.random.randint(key, (*sample_shape, *self.batch_shape), 0, len(pool))
+        return pool[index].reshape((*index.shape, *self.event_shape))

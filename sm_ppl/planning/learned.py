@@ -36,10 +36,10 @@ def choose_particles(planner: Planner, asked: str | None) -> ParticleRoute | Non
     """None where Markov chains will do, as they do for any model without a learned prior."""
     run = planner.program.probe(0)
     priors = {
-        parameter.name: Prior(layer.score_model, planner.backend)
+        parameter.name: Prior(leaf.score_model, planner.backend)
         for parameter in planner.program.parameters
-        for layer in run.sites[parameter.name].layers()
-        if isinstance(layer, LearnedBase)
+        for leaf in run.sites[parameter.name].leaves
+        if isinstance(leaf, LearnedBase)
     }
     scores = [name for name, prior in priors.items() if not prior.model.has_density]
     if scores and asked in CHAIN_METHODS:
@@ -119,8 +119,8 @@ def _particle_methods(priors: list[Prior]) -> tuple[str, ...]:
 def _obstacle(planner: Planner, run: Run, names: list[str]) -> str | None:
     """What particles cannot get right, and the remedy, to follow "But"."""
     sites = [run.sites[name] for name in names]
-    if altered := [site.name for site in sites if not isinstance(site.base, LearnedBase)]:
-        return f"the prior of {listed(altered)} is transformed. Sample it as it is, and transform the value."
+    if altered := [site.name for site in sites if not site.learned]:
+        return f"the prior of {listed(altered)} is transformed or in a mixture. Sample it as it is."
     weighted = [s.name for s in sites if s.flat or s.mask is not None or (planner.backend.numpy(s.scale) != 1).any()]
     if weighted:
         return f"the prior of {listed(weighted)} is masked or scaled. Mask or scale the observed sites alone."

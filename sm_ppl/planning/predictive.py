@@ -103,7 +103,7 @@ class Predictive:
         run, drawn = program.run(notable_values(backend, known)[0]), {}
         if run.sites[name].flat:
             raise ScoreMatchingError(f"Site '{name}' has an improper prior, which cannot be drawn from.")
-        for leaf in find_leaves(run, name) or []:
+        for leaf in [] if run.sites[name].learned else find_leaves(run, name) or []:
             rows = draw_rows(leaf, Leaf(run, name, leaf.index, every=True), leaf.owners, known, self.rng, self.progress)
             drawn[leaf.key("drawn")] = rows.reshape(self._count, *leaf.full_shape, *leaf.event)
 

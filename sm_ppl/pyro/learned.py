@@ -12,6 +12,7 @@ from sm_ppl.samplers.priors import pool_of
 class Learned(LearnedBase, Unnormalized):
     __doc__ = LearnedBase.__doc__
 
-    def sample(self, sample_shape: Any = ()) -> Any:
+    def _pick(self, sample_shape: Any = ()) -> Any:
         pool = self.backend.array(pool_of(self.score_model))
-        return pool[torch.randint(len(pool), tuple(sample_shape))].reshape(self.shape(torch.Size(sample_shape)))
+        index = torch.randint(len(pool), (*sample_shape, *self.batch_shape))
+        return pool[index].reshape((*index.shape, *self.event_shape))

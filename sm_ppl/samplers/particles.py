@@ -132,8 +132,8 @@ class Particles:
         score = self.backend.numpy(self.chains.state.learned)
         goal = np.maximum(beta, self._temperature(x, slope, time, end))
         flow = (self._variance(time) - self._variance(end)) / 2 * score
-        to_first_order = np.where(np.isfinite(tilt), (goal - beta) * tilt + beta * (slope * flow).sum(-1), -np.inf)
-        share = next_rise(self._require_possible(to_first_order), 1.0, STAGE_ESS)
+        first_order = (goal - beta) * tilt + beta * (slope * flow).sum(-1)
+        share = next_rise(self._require_possible(np.where(np.isfinite(tilt), first_order, -np.inf)), 1.0, STAGE_ESS)
         later, goal = (end, goal) if share == 1 else (time + share * (end - time), beta + share * (goal - beta))
         moved = tilt
         if later > time:

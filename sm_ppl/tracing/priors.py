@@ -15,6 +15,8 @@ def varying_priors(run: Run) -> tuple[str, ...]:
     """The unnormalized latent sites, but for those whose normalizers are proved to be constants."""
     program, backend, found = run.program, run.program.backend, []
     for site in [site for site in run.of_kind("latent") if site.leaves and site.name not in program.held]:
+        if site.learned:
+            continue
         with program.explaining(f"Site '{site.name}'"):
             site.log_prob(backend)
             _require_fixed_region(run, site.name)

@@ -104,6 +104,11 @@ class ScoreModel(ABC):
                 f"{density.block.label} has a density for each of its rows, but a prior needs one. Pass the covariates "
                 "of a single row to from_model."
             )
+        if density.block.frame:
+            raise ScoreMatchingError(
+                f"{density.block.label} has bounds that depend on its parameters or rows, but a prior needs fixed "
+                "ones. Write it with from_potential, and give the fitted bounds as support=."
+            )
         if density.block.support.discrete(density.block.width).any():
             raise ScoreMatchingError(
                 f"{density.block.label} is discrete, but a learned prior is sampled by its gradient. Sum over its "

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from sm_ppl.backends import Array, Backend
 from sm_ppl.densities.censored import CensoredBase
+from sm_ppl.densities.learned import LearnedBase
 from sm_ppl.densities.unnormalized import Known, UnnormalizedBase, permitted
 from sm_ppl.supports import Support, parse_support
 from sm_ppl.supports.frames import Ends
@@ -97,6 +98,11 @@ class Site:
         return bool(self.leaves) or any(
             isinstance(each, CensoredBase) for each in distributions.tree(self.distribution)
         )
+
+    @property
+    def learned(self) -> bool:
+        """Whether it is latent with a learned prior, which depends on no parameter and may have no density."""
+        return self.kind == "latent" and isinstance(self.base, LearnedBase)
 
     @property
     def mixes(self) -> bool:
