@@ -92,6 +92,15 @@ def test_a_network_inside_a_model_is_trained_by_fit_and_by_svi(kind, rng):
     assert_learned(lib.sm.from_model(model, x, params=params), x, 1, 0.7)
 
 
+def test_an_energy_is_not_chosen_for_a_spike_under_a_held_out_row(one):
+    """By the plain held-out mean, these rows gave a score whose squared error was 67 times the true one's square."""
+    rng, centres = np.random.default_rng(4), np.array([[1.2], [-1.2]])
+    x, new = (centres[rng.choice(2, n, p=[0.7, 0.3])] + 0.7 * rng.normal(size=(n, 2)) for n in (1000, 4000))
+    fit = one.sm.fit(one.sm.from_energy(one.sm.EnergyMLP(), example=x[0]), x)
+    score = (1.2 * np.tanh(1.2 * new.sum(1, keepdims=True) / 0.49 + np.log(7 / 3) / 2) - new) / 0.49
+    assert np.square(numpy(fit.score_model.score(new)) - score).mean() < 0.5 * np.square(score).mean()
+
+
 def test_a_pyro_module(rng):
     (lib, network), x = mlp("torch"), rng.normal(1, 0.7, (2000, 2))
 

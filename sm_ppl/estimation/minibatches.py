@@ -12,6 +12,12 @@ from sm_ppl.errors import ScoreMatchingError, require_count
 
 BATCH_SIZE = 256
 NUM_STEPS = 4000
+CAUTION = 3
+"""The standard errors that are added to a held-out loss with no lower bound.
+
+An overfitted energy has sharp spikes, and one that a held-out row happens to lie on makes the plain mean the lowest.
+"""
+
 _ROUND = 100
 _PATIENCE = 10
 _HELD_OUT = 2048
@@ -111,7 +117,7 @@ def train(
         ({name: backend.array(a[i], like) for name, a in arrays.items()}, backend.array(noise[i], like))
         for i in range(len(noise))
     ]
-    evaluate = backend.compile(mean_loss)
+    evaluate = backend.compile(problem.losses)
     descent = backend.descent(mean_loss, problem.weights, schedule.optimizer, problem.pieces(size))
     if now.state:
         descent.restore(now.state)
@@ -126,7 +132,7 @@ def train(
             index = kept[rng.integers(len(kept), size=(len(step), size))]
             losses.append(descent.run(rates, np.maximum(9 / (10 + step), 0.005), batches(index, rng)))
         problem.verify(descent.average)
-        score = np.mean([backend.numpy(evaluate(descent.average, *test)) for test in tests])
+        score = _held_out(np.concatenate([backend.numpy(evaluate(descent.average, *t)) for t in tests]), len(held))
         history = np.vstack([now.history, [step[-1] + 1, np.concatenate(losses).mean(), score]])
         if not np.isfinite(history).all():
             raise ScoreMatchingError(
@@ -137,3 +143,12 @@ def train(
         best = {name: np.array(backend.numpy(w)) for name, w in descent.average.items()} if improved else now.best
         report(now := Progress(history, best, descent.state()))
     return now
+
+
+def _held_out(losses: np.ndarray, rows: int) -> float:
+    """From the losses of so many rows, repeated in turn."""
+    if losses.min() >= 0:
+        return losses.mean()
+    row = np.arange(losses.size) % rows
+    means = np.bincount(row, losses.ravel()) / np.bincount(row)
+    return losses.mean() + CAUTION * means.std() / np.sqrt(rows)
