@@ -108,6 +108,17 @@ def test_modes_keep_their_weights(one, kind, gap, y, noise, loc, scale, expected
     assert_moments((posterior(idata) - loc) / scale, *truth(gap, y, noise), BLUR)
 
 
+def test_a_valley_that_nuts_seldom_crosses(one):
+    """The pilot chains cross it. Which route then runs may vary, but each must be right, and without a warning."""
+    centre = centres(6)[0]
+    prior = one.potential(
+        lambda z: (z * z).sum() / 2 - one.xp.logaddexp(centre * z.sum() + np.log(7 / 3), -centre * z.sum()), [1, 1]
+    )
+    idata = one.sm.sample_posterior(read_once(one, prior.distribution(), 3.0), one.array(-0.3), seed=0)
+    assert idata["posterior"].attrs["min_ess"] > 400
+    assert_moments(posterior(idata), *truth(6, -0.3, 3), slack=0.05)
+
+
 def test_a_trained_score_is_used_at_the_level_where_it_is_best(one, rng):
     """At its least sigma its score is mostly error. The slack is for training, on 3000 rows."""
     x = clusters(rng, 10, 3000)
@@ -246,7 +257,11 @@ def test_draws_of_the_distribution_have_the_weights_of_the_rows(lib):
 
 
 def test_new_rows_are_drawn_from_a_learned_prior(one):
-    model = read_once(one, true_network(one, 10, "score").distribution())
+    prior = true_network(one, 10, "score").distribution()
+
+    def model(y):
+        one.sample("y", one.dist.Normal(one.sample("z", prior)[0] + one.normal("offset", 0.1), 1.0), obs=y)
+
     idata = one.sm.sample_posterior(model, one.array(4.0), num_samples=500, seed=0)
     again = one.sm.sample_predictive(model, idata, None, resample=["z"], seed=0)
     assert_mean(draws(again, "y", "posterior_predictive") > 0, 0.7)

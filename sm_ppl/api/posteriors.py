@@ -11,7 +11,7 @@ from sm_ppl.api.draws import observed_data
 from sm_ppl.data.batches import Data
 from sm_ppl.errors import ScoreMatchingError, recovering, require_count
 from sm_ppl.objectives import Objective
-from sm_ppl.planning.learned import choose_particles, sample_particles
+from sm_ppl.planning.learned import ParticleRoute, after_slow_chains, choose_particles, sample_particles
 from sm_ppl.planning.options import Options, generator
 from sm_ppl.planning.planner import Planner, planned
 from sm_ppl.planning.posteriors import sample, settled
@@ -238,9 +238,7 @@ def _posterior(asked: str | None, sampling: Sampling, planner: Planner) -> tuple
     program = planner.whole or planner.program
     require_room_for(program.probe(0), sampling.num_chains * sampling.num_samples)
     if route := choose_particles(planner, asked):
-        draws, values, method = sample_particles(planner, route, sampling)
-        attrs = {"method": method, "engine": draws.route, "plan": str(planner.plan), "calibration": Likelihood.method}
-        return _groups(program, planner.structure, values, len(draws.positions), **attrs), draws, program
+        return _by_particles(planner, route, sampling)
 
     def groups_of(draws: Draws, **attrs: str) -> dict[str, Any]:
         points = {"point": draws.positions.reshape(-1, len(program.start))}
@@ -255,7 +253,15 @@ def _posterior(asked: str | None, sampling: Sampling, planner: Planner) -> tuple
 
     with recovering(lambda draws: draws and to_arviz(groups_of(draws))):
         draws, method, description = sample(planner, sampling)
+    if route := None if asked else after_slow_chains(planner, draws):
+        return _by_particles(planner, route, sampling)
     return groups_of(draws, calibration=method, objective=description), draws, program
+
+
+def _by_particles(planner: Planner, route: ParticleRoute, sampling: Sampling) -> tuple[dict[str, Any], Draws, Program]:
+    draws, values, method = sample_particles(planner, route, sampling)
+    attrs = {"method": method, "engine": draws.route, "plan": str(planner.plan), "calibration": Likelihood.method}
+    return _groups(planner.program, planner.structure, values, len(draws.positions), **attrs), draws, planner.program
 
 
 def _with_latents(program: Program) -> Program:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from sm_ppl.backends import Array
+from sm_ppl.backends import Array, Function
 from sm_ppl.densities.unnormalized import _KNOWN, UnnormalizedBase
 from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.supports import Box, Circular, Real, Support
@@ -27,12 +27,12 @@ class LearnedBase(UnnormalizedBase):
     score_model : ScoreModel
     """
 
-    def __init__(self, score_model: Any) -> None:
+    def __init__(self, score_model: Any, log_density: Function) -> None:
         block = score_model.conditional.block
         shape = block.parts[0].event_shape if len(block.parts) == 1 else (block.width,)
         self.score_model, self.has_values = score_model, score_model.has_density
         self.examples = score_model.conditional.points
-        super().__init__(score_model.prior_log_density, support=block.support, event_shape=shape)
+        super().__init__(log_density, support=block.support, event_shape=shape)
 
     def log_prob(self, value: Array, *rest: Any) -> Array:
         """The log density without its constant, which has no parameters and so does not matter to a posterior."""

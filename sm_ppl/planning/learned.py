@@ -10,7 +10,7 @@ from sm_ppl.errors import ScoreMatchingError, listed, recovering, require_choice
 from sm_ppl.planning.planner import Planner
 from sm_ppl.progress import progress_bar
 from sm_ppl.samplers.chains import Draws
-from sm_ppl.samplers.densities import MIN_PARTICLES, MIN_PARTICLES_BY_ROW
+from sm_ppl.samplers.densities import MIN_PARTICLES, MIN_PARTICLES_BY_ROW, is_slow
 from sm_ppl.samplers.joint import Joint, count_rows
 from sm_ppl.samplers.particles import Particles, Population
 from sm_ppl.samplers.priors import Prior, can_anneal
@@ -35,12 +35,7 @@ class ParticleRoute(NamedTuple):
 def choose_particles(planner: Planner, asked: str | None) -> ParticleRoute | None:
     """None where Markov chains will do, as they do for any model without a learned prior."""
     run = planner.program.probe(0)
-    priors = {
-        parameter.name: Prior(leaf.score_model, planner.backend)
-        for parameter in planner.program.parameters
-        for leaf in run.sites[parameter.name].leaves
-        if isinstance(leaf, LearnedBase)
-    }
+    priors = _priors(planner, run)
     scores = [name for name, prior in priors.items() if not prior.model.has_density]
     if scores and asked in CHAIN_METHODS:
         raise ScoreMatchingError(
@@ -71,12 +66,21 @@ def choose_particles(planner: Planner, asked: str | None) -> ParticleRoute | Non
         if separated and not any(priors[name].is_trained for name in separated):
             return None
         raise ScoreMatchingError(f"The posterior needs particles, because {reason}. But {obstacle}")
-    planner.require_all_rows("particles take all the rows at each step")
     return ParticleRoute(priors, asked or methods[0], reason)
+
+
+def after_slow_chains(planner: Planner, draws: Draws) -> ParticleRoute | None:
+    """For a valley that is too shallow to count as separating modes, and still too deep for NUTS."""
+    run = planner.program.probe(0)
+    priors = _priors(planner, run)
+    if not priors or not is_slow(draws.positions) or _obstacle(planner, run, list(priors)):
+        return None
+    return ParticleRoute(priors, "tempered", "NUTS was slow to cross the posterior")
 
 
 def sample_particles(planner: Planner, route: ParticleRoute, settings: Sampling) -> tuple[Draws, Arrays, str]:
     """The draws, each site's values at them, and the method. Each chain is a group of particles of its own."""
+    planner.require_all_rows("particles take all the rows at each step")
     program, plan, rng, method = planner.program, planner.plan, planner.rng, route.method
     rows = count_rows(program.probe(0), list(route.priors)) if plan.allows(Shortcut.ROWS) else 1
     joint = Joint(program, route.priors, rows)
@@ -107,6 +111,15 @@ def sample_particles(planner: Planner, route: ParticleRoute, settings: Sampling)
     positions = found.positions[:, np.arange(settings.num_samples) * size // settings.num_samples]
     values = site_values(program, lambda draw: joint.run(draw["flat"]), {"flat": np.concatenate(positions)})
     return Draws.of(positions[:, :, None], found.steps, particles.chains.route), values, method
+
+
+def _priors(planner: Planner, run: Run) -> dict[str, Prior]:
+    return {
+        parameter.name: Prior(leaf.score_model, planner.backend)
+        for parameter in planner.program.parameters
+        for leaf in run.sites[parameter.name].leaves
+        if isinstance(leaf, LearnedBase)
+    }
 
 
 def _particle_methods(priors: list[Prior]) -> tuple[str, ...]:

@@ -33,7 +33,7 @@ def sample_density(
     if auto and not tempered.separated:
         start = tempered.space.rows(tempered.settled[np.arange(chains) % len(tempered.settled)])
         draws = run_chains(host, support, density.log_density, start, settings, rng, tempered.root)
-        if network or method != "nuts" or not _is_slow(draws.positions):
+        if network or method != "nuts" or not is_slow(draws.positions):
             return draws, method
         host.backend.plan.note("Modes", "NUTS seldom crossed a valley that the pilot chains' longer steps did")
     if auto and network and network.trained:
@@ -53,7 +53,7 @@ def sample_density(
     return Draws.of(found, steps, tempered.chains.route, lp=lp), method
 
 
-def _is_slow(positions: np.ndarray) -> bool:
+def is_slow(positions: np.ndarray) -> bool:
     """Whether some coordinate, with its tails cut, is still much the same long after."""
     x = np.clip(positions, *np.quantile(positions, [0.05, 0.95], axis=(0, 1)))
     x = x - x.mean((0, 1))

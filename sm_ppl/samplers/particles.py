@@ -122,12 +122,12 @@ class Particles:
                 return Population(positions, log_evidence, stage, self.steps, settled)
             x = self._move()
         raise ScoreMatchingError(
-            f"Site {self.joint.program.names()}: the particles had not reached the posterior after {MAX_STAGES} stages. "
+            f"Site {self.joint.program.names()}: the particles did not reach the posterior in {MAX_STAGES} stages. "
             "Check that the data is in the units that the prior was fitted in, or pass fewer rows."
         )
 
     def _advance(self, x: np.ndarray, time: float, end: float, beta: np.ndarray) -> tuple[Any, float, Any, Any]:
-        """Go as far towards the time `end` as the weights allow. Returns x, the time, beta and log weights."""
+        """Go as far towards the time `end` as the weights allow. Returns x, time, beta and log weights."""
         tilt, slope = self._evaluate(x)
         score = self.backend.numpy(self.chains.state.learned)
         goal = np.maximum(beta, self._temperature(x, slope, time, end))

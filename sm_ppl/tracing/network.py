@@ -91,7 +91,7 @@ class Network(ScoreModel):
     def score_at(self, weights: Weights, x: Array, sigma: Array = None) -> Array:
         return self.density.score(weights, x, Context(sigma=sigma))
 
-    def prior_log_density(self, x: Array) -> Array:
+    def _prior_log_density(self, x: Array) -> Array:
         # A network needs none of the host's state set aside, and works in its caller's precision.
         batch = x.shape[: x.ndim - len(self.block.parts[0].event_shape)]
         return self.conditional.log_density(x.reshape((*batch, self.block.width)))

@@ -114,12 +114,21 @@ class ScoreModel(ABC):
                 f"{density.block.label} is discrete, but a learned prior is sampled by its gradient. Sum over its "
                 "states in a factor, with log_density."
             )
-        return self.host.learned(self)
+        return self.host.learned(self, self._prior_log_density)
 
-    def prior_log_density(self, x: Array) -> Array:
+    def _prior_log_density(self, x: Array) -> Array:
         """`log_density` of values of `distribution`."""
-        block = self.conditional.block
-        return self.log_density(x if len(block.parts) == 1 else block.split(x, tuple(x.shape[:-1])))
+        backend, block = self.host.backend, self.conditional.block
+        batch = x.shape[: x.ndim - (len(block.parts[0].event_shape) if len(block.parts) == 1 else 1)]
+
+        def of_rows(rows: Array) -> Array:
+            parts = block.split(rows, tuple(rows.shape[:-1]))
+            return self.log_density(parts if len(parts) > 1 else parts[block.parts[0].name])
+
+        rows = x.reshape((-1, block.width))
+        # A caller's float32 trace would narrow the fitted parameters.
+        narrow = backend.is_traced(x) and x.dtype.itemsize < 8
+        return (backend.vmap(backend.in_float64(of_rows)) if narrow else of_rows)(rows).reshape(batch)
 
     def _setting(self, x: Any) -> AbstractContextManager[Any]:
         traced = any(map(self.host.backend.is_traced, x.values() if isinstance(x, Mapping) else [x]))
