@@ -1,6 +1,7 @@
 """Restoring the hidden half of handwritten digits under a learned score prior, beside a Gaussian prior.
 
-Both priors are fitted to the training images, and the digits that they restore are held out.
+Both priors are fitted to the training images, and the digits that they restore are held out. A network that is trained
+for only a thousand steps restores them worse than the Gaussian does.
 Data: Alpaydin and Kaynak (1998), as `load_digits` in scikit-learn.
 """
 

@@ -17,7 +17,7 @@ pytestmark = [pytest.mark.docs, pytest.mark.filterwarnings("ignore:The chains ma
 ROOT = Path(__file__).parents[1]
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
 EXAMPLES = [path for path in sorted(ROOT.glob("examples/*.py")) if "import sm_ppl" in path.read_text()]
-SHORTER = {"digits": ["--steps", "300"], "restored_digits": ["--steps", "1000", "--images", "8"]}
+SHORTER = {"digits": ["--steps", "300"]}
 
 
 @pytest.fixture
