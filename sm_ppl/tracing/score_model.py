@@ -88,6 +88,48 @@ class ScoreModel(ABC):
             scores = {name: self._export(value, x) for name, value in parts.items()}
         return scores if _by_site(x, self.conditional.block.parts) else next(iter(scores.values()))
 
+    def distribution(self) -> Any:
+        """This density or score as a distribution of the host, to use as a prior.
+
+        Its parameters stay as they are. A value has the shape of one row, and is flat if the row spans several sites.
+
+        Returns
+        -------
+        Distribution
+            `sample_posterior` takes any. With a density, so does the host's own inference.
+        """
+        density = self.conditional
+        if density.batch_shape:
+            raise ScoreMatchingError(
+                f"{density.block.label} has a density for each of its rows, but a prior needs one. Pass the covariates "
+                "of a single row to from_model."
+            )
+        if density.block.frame:
+            raise ScoreMatchingError(
+                f"{density.block.label} has bounds that depend on its parameters or rows, but a prior needs fixed "
+                "ones. Write it with from_potential, and give the fitted bounds as support=."
+            )
+        if density.block.support.discrete(density.block.width).any():
+            raise ScoreMatchingError(
+                f"{density.block.label} is discrete, but a learned prior is sampled by its gradient. Sum over its "
+                "states in a factor, with log_density."
+            )
+        return self.host.learned(self, self._prior_log_density)
+
+    def _prior_log_density(self, x: Array) -> Array:
+        """`log_density` of values of `distribution`."""
+        backend, block = self.host.backend, self.conditional.block
+        batch = x.shape[: x.ndim - (len(block.parts[0].event_shape) if len(block.parts) == 1 else 1)]
+
+        def of_rows(rows: Array) -> Array:
+            parts = block.split(rows, tuple(rows.shape[:-1]))
+            return self.log_density(parts if len(parts) > 1 else parts[block.parts[0].name])
+
+        rows = x.reshape((-1, block.width))
+        # A caller's float32 trace would narrow the fitted parameters.
+        narrow = backend.is_traced(x) and x.dtype.itemsize < 8
+        return (backend.vmap(backend.in_float64(of_rows)) if narrow else of_rows)(rows).reshape(batch)
+
     def _setting(self, x: Any) -> AbstractContextManager[Any]:
         traced = any(map(self.host.backend.is_traced, x.values() if isinstance(x, Mapping) else [x]))
         return self.host.unvalidated() if traced else self.host.isolated()
