@@ -85,7 +85,17 @@ def networks(page, printed):
     assert_close(np.mean(draws(page.posterior, "z").sum(1) > 0), special.expit(np.log(4) - 8 / 17), atol=0.1)
 
 
+def analyses(page, printed):
+    """The data was drawn with these values."""
+    assert_close(np.sort(numpy(page.mixed.params["shares"])), [0.3, 0.7], atol=0.08)
+    assert (np.isnan(page.votes) | (page.completed.to_numpy() == page.votes)).all()
+    assert_recovers(page.truncated, 1, 0.1, "loc")
+    assert_recovers(page.censored, 2, 0.2, "rate")
+    assert abs(np.log(draws(page.idata, "tau") / 4).mean()) < 4 * np.log(draws(page.idata, "tau")).std()
+
+
 CHECKS = {
+    "analyses": analyses,
     "README": geyser,
     "architecture": lambda page, _: assert_recovers(page.fit, 0, 0.1),
     "checks": lambda page, _: assert_close(page.laplace.score(np.array([-2.0, 3.0])), [1, -1]),

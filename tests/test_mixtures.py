@@ -242,9 +242,9 @@ def test_what_no_mixture_can_do_is_refused_with_the_remedy(lib):
         parts = lib.sm.Unnormalized(lambda y: -((y[..., :1] - loc) ** 2), batch_shape=2)
         lib.observe(mixture(lib, lib.array(0), parts), x)
 
-    with pytest.raises(ScoreMatchingError, match="'z' is a discrete latent.*MixtureSameFamily"):
+    with pytest.raises(ScoreMatchingError, match=r"'z' is a discrete latent.*MixtureSameFamily"):
         lib.sm.fit(enumerated, WAITING)
     with pytest.raises(ScoreMatchingError, match="that entry alone"):
         lib.sm.fit(coupled, WAITING)
-    with pytest.raises(ScoreMatchingError, match="is a mixture.*Leave out refine=False"):
+    with pytest.raises(ScoreMatchingError, match=r"is a mixture.*Leave out refine=False"):
         lib.sm.fit(two_humps(lib, 2)[0], WAITING, refine=False)

@@ -142,5 +142,5 @@ def test_a_hyperparameters_normalizer_is_never_dropped(one, rng):
         tau = one.sample("tau", one.dist.Gamma(2.0, 1.0))
         one.observe(one.gaussian(one.sample("loc", one.gaussian(0.0, tau)), 1.0), x)
 
-    with pytest.raises(ScoreMatchingError, match="prior of 'loc' has a normalizer.*Leave out refine=False"):
+    with pytest.raises(ScoreMatchingError, match=r"prior of 'loc' has a normalizer.*Leave out refine=False"):
         one.sm.sample_posterior(model, rng.normal(size=50), refine=False)

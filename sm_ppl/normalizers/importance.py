@@ -108,7 +108,7 @@ class Importance(Random):
 
 
 class Scouting(Importance):
-    """Draws for a search, which are denser than the rows wherever those are. At its peak a grid takes over if it can."""
+    """Draws for a search, which are denser than the rows wherever those are. At its peak a grid takes over."""
 
     def suited(self, values: Sequence[Values], count: float) -> Rule | None:  # type: ignore[override]
         return find_rule(self.density, values, count) or self.renewed(values, _GROWTH)

@@ -222,7 +222,8 @@ class Checks:
             if moves(refilled, self.count > 0):
                 raise ScoreMatchingError(
                     f"{block.label} has rows with some entries masked, whose loss still reads those entries. A "
-                    "missing entry of a coupled row would have to be integrated out. Mask the whole row."
+                    "missing entry of a coupled row has to be integrated out. Mask the whole row, or pass "
+                    "missing='marginalize'."
                 )
 
     def _keeps_rows_apart(self, point: np.ndarray, rng: np.random.Generator) -> bool:

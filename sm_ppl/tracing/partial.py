@@ -40,8 +40,8 @@ def with_gaps(run: Run, block: Block) -> Block:
         partial = own.any(1) & ~(gaps.all(1) if hasattr(support, "inside") else own.all(1))
         if not support.coordinatewise and partial.any():
             raise ScoreMatchingError(
-                f"{block.label} lacks some coordinates of a point in {support}, in {where(np.asarray(partial))}. Those cannot be "
-                "integrated out alone: mark the whole point as missing."
+                f"{block.label} lacks some coordinates of a point in {support}, in {where(np.asarray(partial))}. "
+                "Those cannot be integrated out alone: mark the whole point as missing."
             )
         if own.all(0).any():
             raise ScoreMatchingError(f"{block.label} has no value in column {columns[own.all(0).argmax()]}. Drop it.")
