@@ -92,7 +92,7 @@ def test_every_way_to_mark_a_cell_means_the_same(lib, rng):
 
 
 def test_gaps_that_are_too_many_to_sum_are_drawn(one, rng, monkeypatch):
-    monkeypatch.setattr(incomplete, "_MAX_STATES", 4)
+    monkeypatch.setattr(incomplete, "MAX_STATES", 4)
     x, states = chain_data(rng, 200, 10, 0.45)
     fit = one.sm.fit(one.linear(chain, [0, 0], one.constraints.boolean), x, missing="marginalize")
     assert "draws for each row" in fit.plan

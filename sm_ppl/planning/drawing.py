@@ -13,6 +13,7 @@ from sm_ppl.normalizers.quadrature import find_rule
 from sm_ppl.samplers.predictive import RowChains
 from sm_ppl.samplers.reference import Reference
 from sm_ppl.samplers.tempering import TemperedChains, effective_size
+from sm_ppl.supports.integers import MAX_CATEGORIES
 from sm_ppl.tracing.conditional import Conditional
 from sm_ppl.tracing.draws import map_draws, notable
 from sm_ppl.tracing.tails import require_normalizable
@@ -28,6 +29,9 @@ MAX_PARTICLES = 20_000_000
 
 _PARTICLES_PER_ROW, _LEAST_PARTICLES = 4, 128
 """With fewer, the error in a mode's weight would add much to the spread of its share of a data set."""
+
+_CHAIN_WORK = 100
+"""About the evaluations that a row's chain takes for each column."""
 
 _STACKED = 200_000
 _GRID_ROWS = 100
@@ -49,16 +53,38 @@ def draw_rows(
     backend, few = density.backend, notable_values(density.backend, draws)
     for values in few:
         require_normalizable(density.at(values))
-    tempered = TemperedChains(density, backend, rng)
+    if _is_enumerable(density, len(owners)) and (exact := _from_grid(density, few, draws, owners, rng)):
+        found = exact(np.arange(len(next(iter(draws.values())))))
+    else:
+        found = _by_chains(density, every, owners, draws, few, rng, progress)
+    return map_draws(backend, partial(_to_data, every), {**draws, "": found}, every.points.size)[""]
+
+
+def _is_enumerable(density: Conditional, rows: int) -> bool:
+    """Whether a grid lists every state, and costs less than chains for so many rows."""
+    support, width = density.block.support, density.block.width
+    states = np.diff(support.limits(width), axis=0)[0] + 1
+    few = support.discrete(width).all() and (states <= MAX_CATEGORIES).all()
+    return bool(few and states.prod() * prod(density.batch_shape) <= _CHAIN_WORK * width * rows)
+
+
+def _by_chains(
+    density: Conditional,
+    every: Conditional,
+    owners: np.ndarray,
+    draws: Arrays,
+    few: list[Values],
+    rng: np.random.Generator,
+    progress: Any,
+) -> np.ndarray:
+    tempered = TemperedChains(density, density.backend, rng)
     settled = tempered.space.rows(tempered.settled)
     chains = RowChains(every, draws, settled[rng.integers(len(settled), size=len(owners)), owners], rng)
-    found = None if tempered.separated else chains.draw(None, progress)
-    if found is None:
-        nodes = around(density, settled[0] if density.centred else settled.reshape(-1, settled.shape[-1]))
-        starts = _from_grid(nodes, few, draws, owners, rng) or _from_pool(tempered, few, draws, owners)
-        found = chains.draw(starts or _by_tempering(tempered, draws, owners), progress)
-    assert found is not None
-    return map_draws(backend, partial(_to_data, every), {**draws, "": found}, every.points.size)[""]
+    if not tempered.separated and (found := chains.forgetting(progress)) is not None:
+        return found
+    nodes = around(density, settled[0] if density.centred else settled.reshape(-1, settled.shape[-1]))
+    starts = _from_grid(nodes, few, draws, owners, rng) or _from_pool(tempered, few, draws, owners)
+    return chains.from_starts(starts or _by_tempering(tempered, draws, owners), progress)
 
 
 def _to_data(density: Conditional, one: Values) -> Values:
@@ -90,7 +116,7 @@ def _from_grid(
     rule = find_rule(density, few, _GRID_ROWS)
     if rule is None or rule.size * len(next(iter(draws.values()))) > MAX_GRID_WORK:
         return None
-    density.backend.plan.note(f"Modes, for {density.block.label.lower()}", "weighed on a grid at each draw")
+    density.backend.plan.note(density.block.label, "drawn from a grid at each draw")
     (points, log_weights), table = rule.grid, _log_densities(density, rule.grid.points, draws)
     return lambda index: np.stack([_choose(points, table(i) + log_weights, owners, rng) for i in index])
 
@@ -103,7 +129,7 @@ def _from_pool(tempered: TemperedChains, few: list[Values], draws: Arrays, owner
     least = max(MIN_POOL_ESS, min(_PARTICLES_PER_ROW * len(owners) / tempered.rows, len(pool) / 4))
     if np.mean([effective_size(table(i) - base) < least for i in range(0, count, 1 + count // 500)]) > MAX_SHARE_BELOW:
         return None
-    density.backend.plan.note(f"Modes, for {density.block.label.lower()}", "weighed by one tempered run, reweighted")
+    density.backend.plan.note(density.block.label, "modes weighed by one tempered run, reweighted")
     return lambda index: np.stack([_choose(pool, table(i) - base, owners, tempered.rng) for i in index])
 
 
@@ -117,7 +143,7 @@ def _by_tempering(tempered: TemperedChains, draws: Arrays, owners: np.ndarray) -
             f"{size * rows * count:,} particles, past {MAX_PARTICLES:,}. Thin the posterior first, as in "
             "idata.isel(draw=slice(None, None, 10)), or pass fewer rows."
         )
-    backend.plan.note(f"Modes, for {density.block.label.lower()}", "weighed by a tempered run at each draw")
+    backend.plan.note(density.block.label, "modes weighed by a tempered run at each draw")
 
     def of_some(index: np.ndarray) -> np.ndarray:
         stacked = Stacked(density, {name: backend.array(values[index]) for name, values in draws.items()})

@@ -14,7 +14,7 @@ from sm_ppl.planning.drawing import draw_rows, notable_values
 from sm_ppl.tracing.blocks import Block
 from sm_ppl.tracing.conditional import Conditional
 from sm_ppl.tracing.draws import map_draws
-from sm_ppl.tracing.incomplete import Gaps, tiers
+from sm_ppl.tracing.incomplete import MAX_STATES, Gaps, tiers
 from sm_ppl.tracing.leaves import Leaf, find_leaves
 from sm_ppl.tracing.program import Program, Run
 from sm_ppl.tracing.structure import Structure
@@ -124,7 +124,7 @@ class Predictive:
         """Write draws of the `gaps` into `rows`."""
         density, backend = self._density(block, self.draws), self.program.backend
         drawn = np.repeat(density.points[None], self._count, 0)
-        for members, _ in tiers(density, gaps, 0):
+        for members, _ in tiers(density, gaps, MAX_STATES * block.support.discrete(block.width).all()):
             view = Gaps(density, members, gaps, merge=False)
             drawn[:, members] = draw_rows(view, view, np.arange(len(members)), self.draws, self.rng, self.progress)
         values = (

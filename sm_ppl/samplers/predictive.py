@@ -1,6 +1,6 @@
 """A chain for each draw of the parameters and each row."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from math import prod
 from typing import Any
 
@@ -45,26 +45,31 @@ class RowChains:
         self._place(pilot, np.broadcast_to(data, (len(pilot), *data.shape)))
         self.settled = np.concatenate(self.chains.warm_up(PILOT_SWEEPS)["position"][-_BLOCK * 8 * self.chains.sweep :])
 
-    def draw(self, starts: Function | None, progress: Any) -> np.ndarray | None:
-        """Rows of shape (draws, rows, width), or None if the chains did not mix.
-
-        ``starts(index)`` gives those draws rows that have the right law already. Steps then only tell copies apart.
-        """
+    def forgetting(self, progress: Any) -> np.ndarray | None:
+        """Rows of shape (draws, rows, width) from chains that have forgotten their starts, or None if they do not."""
         found = []
+        for index in self._chunks(progress):
+            chosen = self.rng.integers(len(self.settled), size=(self.size, self.rows, 1))
+            self._place(index, np.take_along_axis(self.settled, chosen, 0))
+            if not self._run_until_mixed():
+                return None
+            found.append(self.chains.position)
+        return self.space.rows(np.concatenate(found)[: self.count])
+
+    def from_starts(self, starts: Function, progress: Any) -> np.ndarray:
+        """The same, where ``starts(index)`` has the right law for those draws. Steps only tell its copies apart."""
+        found = []
+        for index in self._chunks(progress):
+            self._place(index, self.space.position(starts(index)))
+            self.chains.run(1, 3 * _BLOCK * self.chains.sweep)
+            found.append(self.chains.position)
+        return self.space.rows(np.concatenate(found)[: self.count])
+
+    def _chunks(self, progress: Any) -> Iterator[np.ndarray]:
         with progress_bar(progress, "predictive", self.count) as bar:
             for first in range(0, self.count, self.size):
-                index = np.arange(first, first + self.size) % self.count
-                if starts:
-                    self._place(index, self.space.position(starts(index)))
-                    self.chains.run(1, 3 * _BLOCK * self.chains.sweep)
-                else:
-                    chosen = self.rng.integers(len(self.settled), size=(self.size, self.rows, 1))
-                    self._place(index, np.take_along_axis(self.settled, chosen, 0))
-                    if not self._run_until_mixed():
-                        return None
-                found.append(self.chains.position)
+                yield np.arange(first, first + self.size) % self.count
                 bar.update(min(self.size, self.count - first))
-        return self.space.rows(np.concatenate(found)[: self.count])
 
     def _place(self, index: np.ndarray, start: np.ndarray) -> None:
         self.chains.place(start, {name: self.space.backend.array(values[index]) for name, values in self.draws.items()})

@@ -18,7 +18,7 @@ from sm_ppl.tracing.views import Titled, View
 MAX_SUMMED = 1_000_000
 """The most completions that one tier of rows is summed over."""
 
-_MAX_STATES, _BESIDE_DRAWS = 2**16, 256
+MAX_STATES, _BESIDE_DRAWS = 2**16, 256
 """The most for a single row, and the same where other rows have to be drawn anyway."""
 
 _LINE_NODES = 128
@@ -170,9 +170,9 @@ def find_incomplete(density: Conditional, counted: np.ndarray, gaussian: bool) -
     if not block.marginal:
         return []
     gaps = block.gaps(run) & counted[:, None]
-    found = tiers(density, gaps, 0 if gaussian else _MAX_STATES)
+    found = tiers(density, gaps, 0 if gaussian else MAX_STATES)
     if not gaussian and not all(summable for _, summable in found):
-        found = tiers(density, gaps, min(_MAX_STATES, _BESIDE_DRAWS))
+        found = tiers(density, gaps, min(MAX_STATES, _BESIDE_DRAWS))
     return [Gaps(density, rows, gaps, summable) for rows, summable in found]
 
 
