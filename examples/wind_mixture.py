@@ -37,7 +37,7 @@ _, axes = plt.subplots(figsize=(5, 5.4), subplot_kw={"projection": "polar"})
 axes.hist(angles, np.radians(np.arange(5, 366, 20)), density=True, color="0.8", label="observed")
 circle = np.linspace(0, 2 * np.pi, 361)
 for size, fit in fits.items():
-    axes.plot(circle, np.exp(fit.score_model.log_density(circle)), label=f"{size} components")
+    axes.plot(circle, fit.score_model.log_density(circle).exp(), label=f"{size} components")
 axes.set(theta_zero_location="N", theta_direction=-1, yticks=[])
 axes.legend(frameon=False, loc="upper center", bbox_to_anchor=(0.5, -0.06), ncols=3)
 save("wind_mixture")

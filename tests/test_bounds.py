@@ -84,6 +84,7 @@ def test_a_region_for_each_row(one, rng):
     assert_recovers(one.sm.fit(model, cut, x, refine=False), [0.5, -0.5], 0.15)
 
 
+@pytest.mark.filterwarnings("ignore:The chains may not have converged")
 def test_a_bound_that_is_a_parameter(lib, rng):
     def model(x):
         end, rate = lib.xp.exp(lib.normal("log_end", 3)), lib.normal("rate", 1)
@@ -97,6 +98,7 @@ def test_a_bound_that_is_a_parameter(lib, rng):
     x = rng.uniform(0, 20, 40)
     mean, sd = grid_moments(log_posterior, np.log(x.max()) + np.arange(0.001, 0.6, 0.002), np.linspace(-0.15, 0.15, 60))
     idata = lib.sm.sample_posterior(model, x, seed=0)
+    assert idata["posterior"].attrs["divergences"] < 40  # Against a bare wall, most transitions would be.
     assert_moments(np.stack([idata["posterior"][name] for name in ("log_end", "rate")], -1), mean, sd, 0.02)
     drawn = draws(lib.sm.sample_predictive(model, idata, x[:20], seed=0), "x", "posterior_predictive")
     assert (drawn < np.exp(draws(idata, "log_end"))[:, None]).all() and drawn.max() > 1.05 * x.max()

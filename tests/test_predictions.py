@@ -67,3 +67,19 @@ def test_a_fit_predicts_at_its_estimates_with_its_own_options(one, rng):
     loc = float(fit.params["loc"])
     assert_mean(np.asarray(found["posterior_predictive"]["x"]).mean(-1), stats.truncnorm.mean(-loc / 2, np.inf, loc, 2))
     assert np.array_equal(found["observed_data"]["x"], x)
+
+
+@pytest.mark.parametrize("width", [1, 3])
+def test_heavy_tails_keep_their_mass(one, width):
+    def model(x=None):
+        loc = one.normal("loc", 1)
+        student = one.sm.Unnormalized(
+            lambda y: -(2 + width) / 2 * one.xp.log1p(((y - loc) ** 2).sum(-1) / 2), event_shape=width
+        )
+        with one.plate("rows", 300):
+            one.sample("x", student, obs=x)
+
+    drawn = one.sm.sample_predictive(model, posterior_of(loc=np.zeros(200)), seed=0)["posterior_predictive"]["x"]
+    for far in (5, 30):
+        # Each row's chains start from one pilot, so it is the rows that are independent.
+        assert_mean((np.abs(drawn.to_numpy()[..., :280, 0]) > far).mean(1), 2 * stats.t.sf(far, 2))

@@ -20,6 +20,9 @@ from sm_ppl.tracing.conditional import Conditional
 _FITTED, _DATA, _WIDE = 0.75, 0.2, 0.05
 """The shares of the draws that follow the fitted density, the rows, and a wide net for mass that neither shows."""
 
+_SPIKE = 0.5
+"""The share of a component's mass on one value of the data past which it is no density."""
+
 _GROWTH = 4
 """How many times more draws than a search takes an estimate starts with."""
 
@@ -93,6 +96,12 @@ class Importance(Random):
         anchors = Anchors(density, rng)
         own = anchors.z[None] if anchors.rows > 1 else anchors.z[:, None]
         return cls(anchors, anchors.proposal(anchors.frame(values), own, len(anchors.z)), values, count, True)
+
+    def is_spike(self, values: Values) -> bool:
+        if self.anchors.rows > 1:
+            return False
+        which = np.unique(self.density.points, axis=0, return_inverse=True)[1].ravel()
+        return any(np.bincount(which, own).max() > _SPIKE for own in self.shares([values])[self.count :].T)
 
     def redrawn(self, values: Sequence[Values], count: int) -> "Importance":
         shares = self.shares(values) + 1e-100

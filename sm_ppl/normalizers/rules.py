@@ -71,6 +71,10 @@ class Rule(ABC):
         """This rule if it is accurate at `values` for a likelihood of `count` rows, or else a better one if any."""
         return self
 
+    def is_spike(self, values: Values) -> bool:
+        """Whether a density has shrunk on to one value of the data, where its true likelihood is infinite."""
+        return False
+
     @property
     def sharpest(self) -> "Rule":
         """The most accurate rule that is at hand, for one last step."""

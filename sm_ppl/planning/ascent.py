@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import methodcaller
 from typing import TypeGuard
 
 import numpy as np
@@ -113,7 +114,8 @@ class Ascent:
         """Take other rules, and move the peaks that matter to where those put them."""
         self.use(rules)
         rivals = self._rivals(self.minima)
-        self.minima = self._descents(rivals or self._starts[:1] * self._is_relative)
+        lower = [each.point for each in self.minima[len(rivals) :][:_FOLLOWED]]
+        self.minima = self._descents(rivals or self._starts[:1] * self._is_relative) or self._descents(lower)
         if rivals and not self.minima:
             self._start_confined()
 
@@ -242,9 +244,13 @@ class Ascent:
             minimum = descend(minimum.point, _TOLERANCE)
         if self._is_relative:
             return self._trusted(start, minimum)
-        if not is_sound(posterior, minimum, minimum.iterations < _ITERATIONS):
+        if not is_sound(posterior, minimum, minimum.iterations < _ITERATIONS) or self._is_spike(minimum.point):
             return None
         return minimum._replace(edge=held) if self.jacobian else minimum
+
+    def _is_spike(self, point: np.ndarray) -> bool:
+        rules = self.likelihood.components.rules
+        return bool(rules) and any(map(methodcaller("is_spike", self.likelihood.values_at(point)), rules))
 
     def _is_runaway(self, point: np.ndarray) -> bool:
         """An estimate that no prior will stop is left early, before rounding hides that it is on its way."""

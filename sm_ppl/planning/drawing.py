@@ -9,7 +9,7 @@ from scipy.special import softmax
 
 from sm_ppl.backends import Arrays, Function, Values
 from sm_ppl.errors import ScoreMatchingError
-from sm_ppl.normalizers.quadrature import find_rule
+from sm_ppl.normalizers.quadrature import find_rule, nodes_of
 from sm_ppl.samplers.predictive import RowChains
 from sm_ppl.samplers.reference import Reference
 from sm_ppl.samplers.tempering import TemperedChains, effective_size
@@ -21,8 +21,8 @@ from sm_ppl.tracing.views import Stacked, around
 
 MIN_POOL_ESS, MAX_SHARE_BELOW = 20, 0.02  # One tempered pool serves if nearly every draw's weights keep this ESS.
 
-MAX_GRID_WORK = 2_000_000_000
-"""The most nodes times draws."""
+CHEAP_GRID_WORK, MAX_GRID_WORK = 200_000_000, 2_000_000_000
+"""The nodes times draws up to which a grid comes before chains, and the most where those fail."""
 
 MAX_PARTICLES = 20_000_000
 """The most particles that tempering at every draw takes, in all."""
@@ -79,11 +79,15 @@ def _by_chains(
 ) -> np.ndarray:
     tempered = TemperedChains(density, density.backend, rng)
     settled = tempered.space.rows(tempered.settled)
-    chains = RowChains(every, draws, settled[rng.integers(len(settled), size=len(owners)), owners], rng)
-    if not tempered.separated and (found := chains.forgetting(progress)) is not None:
+    near = settled[: len(settled) // 2]  # The other chains came from far out, and under heavy tails are still there.
+    chains = RowChains(every, draws, near[rng.integers(len(near), size=len(owners)), owners], rng)
+    nodes = around(
+        density, near[0] if density.centred else (settled if tempered.separated else near).reshape(-1, near.shape[-1])
+    )
+    starts = _from_grid(nodes, few, draws, owners, rng, CHEAP_GRID_WORK)
+    if not (starts or tempered.separated) and (found := chains.forgetting(progress)) is not None:
         return found
-    nodes = around(density, settled[0] if density.centred else settled.reshape(-1, settled.shape[-1]))
-    starts = _from_grid(nodes, few, draws, owners, rng) or _from_pool(tempered, few, draws, owners)
+    starts = starts or _from_grid(nodes, few, draws, owners, rng) or _from_pool(tempered, few, draws, owners)
     return chains.from_starts(starts or _by_tempering(tempered, draws, owners), progress)
 
 
@@ -109,16 +113,34 @@ def _choose(points: np.ndarray, log_weights: np.ndarray, owners: np.ndarray, rng
 
 
 def _from_grid(
-    density: Conditional, few: list[Values], draws: Arrays, owners: np.ndarray, rng: np.random.Generator
+    density: Conditional,
+    few: list[Values],
+    draws: Arrays,
+    owners: np.ndarray,
+    rng: np.random.Generator,
+    most: int = MAX_GRID_WORK,
 ) -> Function | None:
-    if density.block.support.dimension(density.block.width) > 2:
+    support, width, count = density.block.support, density.block.width, len(next(iter(draws.values())))
+    first = nodes_of(density, 0) if support.dimension(width) <= 2 else None
+    if first is None or len(first.points) * prod(density.batch_shape) * count > most:
         return None
     rule = find_rule(density, few, _GRID_ROWS)
-    if rule is None or rule.size * len(next(iter(draws.values()))) > MAX_GRID_WORK:
+    if rule is None or rule.size * count > most:
         return None
     density.backend.plan.note(density.block.label, "drawn from a grid at each draw")
     (points, log_weights), table = rule.grid, _log_densities(density, rule.grid.points, draws)
-    return lambda index: np.stack([_choose(points, table(i) + log_weights, owners, rng) for i in index])
+    cells = np.concatenate([points, np.exp(log_weights)[..., None] + 0 * points[..., :1]], -1)
+
+    def starts(index: np.ndarray) -> np.ndarray:
+        x, size = np.split(np.stack([_choose(cells, table(i) + log_weights, owners, rng) for i in index]), [width], -1)
+        if width > 1:
+            return x
+        # Far out the nodes are wide apart, and chains too slow to fill the gaps.
+        moved = x + size * rng.uniform(-0.5, 0.5, x.shape)
+        moved = np.round(moved) if support.discrete(1).all() else moved
+        return np.where(support.contains(density.backend, moved)[..., None], moved, x)
+
+    return starts
 
 
 def _from_pool(tempered: TemperedChains, few: list[Values], draws: Arrays, owners: np.ndarray) -> Function | None:

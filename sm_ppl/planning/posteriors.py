@@ -18,6 +18,7 @@ from sm_ppl.samplers.run import Sampling
 from sm_ppl.surrogates.adjusted import Adjusted
 from sm_ppl.surrogates.base import Surrogate, Tempered
 from sm_ppl.surrogates.likelihood import Likelihood
+from sm_ppl.surrogates.matched import require_hosts_coordinates
 from sm_ppl.surrogates.posterior import OVERDISPERSION, Posterior
 from sm_ppl.tracing.draws import notable
 
@@ -59,6 +60,7 @@ def sample(planner: Planner, settings: Sampling) -> Sampled:
 
 def settled(planner: Planner, tick: Tick) -> Surrogate:
     """A surrogate that is verified across the Laplace approximation, for inference that the host will run itself."""
+    require_hosts_coordinates(planner.program)
 
     def by_likelihood() -> Surrogate:
         peaks = likelihood_peaks(planner, tick, sampled=True)

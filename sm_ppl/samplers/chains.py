@@ -118,6 +118,24 @@ class Chains:
             tick(sweeps * done // blocks - sweeps * (done - 1) // blocks)
         return concatenate(window or [self.run(self.block)])
 
+    def stretch_from(self, centre: np.ndarray) -> None:
+        """A random-walk Metropolis step in the log distance from `centre`, which crosses heavy tails as MALA cannot."""
+        free, before = map(self.backend.numpy, (self.state.free, self.state.log_density))
+        shift = self.rng.standard_normal(before.shape) * np.exp(self.rng.uniform(-2, 1, before.shape))
+        proposal = self.array(centre + (free - centre) * np.exp(shift)[..., None])
+        log_density, score = self._evaluate(self.context, proposal, self.state.discrete)
+        log_ratio = self.backend.numpy(log_density) - before + self.space.free * shift
+        usable = np.isfinite(log_ratio) & np.isfinite(self.backend.numpy(score)).all(-1)
+        accepted, where = (
+            self.array(usable & (np.log(self.rng.random(before.shape)) < log_ratio)),
+            self.backend.xp.where,
+        )
+        self.state = self.state._replace(
+            free=where(accepted[..., None], proposal, self.state.free),
+            log_density=where(accepted, log_density, self.state.log_density),
+            score=where(accepted[..., None], score, self.state.score),
+        )
+
     def choose_thinning(self, window: Record, spacing: int = 1) -> int:
         """The steps in which a random walk would cross the slowest coordinate's spread, much as NUTS does in one.
 

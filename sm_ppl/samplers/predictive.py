@@ -16,7 +16,7 @@ PILOT_DRAWS = 16  # The posterior draws on which the chains are tuned.
 MIN_MOVED, MAX_DRIFT, MAX_CORRELATION = 0.998, 0.01, 0.03  # Of mixed chains, beyond three Monte Carlo errors.
 MAX_STEPS = 3000
 _CHUNK = 200_000
-_BLOCK = 10
+_BLOCK, _PILOT_BLOCKS, _STRETCHES = 10, 20, 3
 
 
 class RowChains:
@@ -43,15 +43,17 @@ class RowChains:
         self.size = max(-(-self.count // -(-self.count * data.size // _CHUNK)), 4)
         pilot = rng.integers(self.count, size=min(PILOT_DRAWS, self.size))
         self._place(pilot, np.broadcast_to(data, (len(pilot), *data.shape)))
-        self.settled = np.concatenate(self.chains.warm_up(PILOT_SWEEPS)["position"][-_BLOCK * 8 * self.chains.sweep :])
+        self.chains.warm_up(PILOT_SWEEPS)
 
     def forgetting(self, progress: Any) -> np.ndarray | None:
         """Rows of shape (draws, rows, width) from chains that have forgotten their starts, or None if they do not."""
-        found = []
+        found, centre = [], np.median(self.chains.position, axis=0)
+        pilot = [self._step(centre)[0] for _ in range(2 * _PILOT_BLOCKS)]
+        settled = np.concatenate(pilot[_PILOT_BLOCKS:])
         for index in self._chunks(progress):
-            chosen = self.rng.integers(len(self.settled), size=(self.size, self.rows, 1))
-            self._place(index, np.take_along_axis(self.settled, chosen, 0))
-            if not self._run_until_mixed():
+            chosen = self.rng.integers(len(settled), size=(self.size, self.rows, 1))
+            self._place(index, np.take_along_axis(settled, chosen, 0))
+            if not self._run_until_mixed(centre):
                 return None
             found.append(self.chains.position)
         return self.space.rows(np.concatenate(found)[: self.count])
@@ -74,13 +76,20 @@ class RowChains:
     def _place(self, index: np.ndarray, start: np.ndarray) -> None:
         self.chains.place(start, {name: self.space.backend.array(values[index]) for name, values in self.draws.items()})
 
-    def _run_until_mixed(self) -> bool:
+    def _step(self, centre: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A block of steps, and the positions and log densities after it."""
+        for _ in range(_STRETCHES * bool(self.space.free)):
+            self.chains.stretch_from(centre[..., : self.space.free])
+        record = self.chains.run(1, _BLOCK * -(-self.chains.sweep // 3))
+        return record["position"][0], record["lp"][0]
+
+    def _run_until_mixed(self, centre: np.ndarray) -> bool:
         """Step until the chains have moved, have forgotten their starts, and have stopped drifting."""
         chains = self.chains
         start, lp = chains.position, chains.backend.numpy(chains.state.log_density)
-        error, steps = 3 / np.sqrt(lp.size), _BLOCK * -(-chains.sweep // 3)
+        error = 3 / np.sqrt(lp.size)
         for _ in range(MAX_STEPS // _BLOCK):
-            before, lp = lp, chains.run(1, steps)["lp"][0]
+            before, lp = lp, self._step(centre)[1]
             drift = abs(np.mean(np.sign(lp - before) * (np.abs(lp - before) > 1e-9)))
             steady = chains.moved.mean() > MIN_MOVED and drift < MAX_DRIFT + error
             if steady and _correlation(start, chains.position) < MAX_CORRELATION + error:

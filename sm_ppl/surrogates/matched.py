@@ -34,7 +34,6 @@ class Matched(ABC):
 
     def __init__(self, program: Program, structure: Structure) -> None:
         self.program, self.structure = program, structure
-        _require_hosts_coordinates(program)
         self.guards: list[Guard] = []
         self.observe: Callable[[Values], None] = lambda _: None
 
@@ -133,6 +132,7 @@ class Direct(Matched):
 
     def __init__(self, program: Program, structure: Structure, terms: Sequence[Term], weight: float) -> None:
         super().__init__(program, structure)
+        require_hosts_coordinates(program)
         self.terms, self.weight = terms, weight
         self.check: Function = lambda run: 1
 
@@ -156,7 +156,7 @@ class Direct(Matched):
             return (self.weight * total - log_priors(run)) * self.check(run)
 
 
-def _require_hosts_coordinates(program: Program) -> None:
+def require_hosts_coordinates(program: Program) -> None:
     run = program.probe(0)
     for site in [run.sites[each.name] for each in program.parameters if run.sites[each.name].leaves]:
         if not has_hosts_coordinates(program.backend, site):

@@ -83,12 +83,14 @@ def declared(backend: Backend, distribution: Any) -> Any:
     if not leaves(distribution) or hasattr(distribution, "transforms"):
         return distribution.support
     parts = [declared(backend, each) for each in inner(distribution)]
-    if not all(map(is_interval, parts)):
+    if not all(map(is_interval, parts)) or all(is_interval(each, bounded=False) for each in parts):
         return parts[0]
     ends = [Ends.of(backend, each) for each in parts]
     if is_inflated(distribution):
         ends.append(Ends(*[backend.array(0.0)] * 2))
     elif hasattr(distribution, "component_distribution"):
+        if max(end.ndim for end in ends[0][:2]) <= len(distribution.event_shape):
+            return parts[0]
         ends = [_over_components(backend, ends[0], len(distribution.event_shape))]
     elif not hasattr(distribution, "component_distributions"):
         return distribution.support
@@ -114,6 +116,10 @@ def _transformed(backend: Backend, distribution: Any) -> Any:
                 "the support of this TransformedDistribution is not known. Transform real values, or bounded ones "
                 "one by one. Otherwise write the density of the transformed values as an Unnormalized."
             )
+        return distribution.support
+
+    inputs = [base, *(step.codomain for step in steps[:-1]), *(step.domain for step in steps)]
+    if all(is_interval(each, bounded=False) for each in inputs):
         return distribution.support
 
     def moved(step: Any, end: Array) -> Array:
