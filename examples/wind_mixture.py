@@ -27,10 +27,10 @@ def model(size, angles):
         pyro.sample("direction", dist.MixtureSameFamily(dist.Categorical(shares), winds), obs=angles)
 
 
-fits = {size: sm.fit(partial(model, size), angles) for size in (2, 3)}
+fits = {size: sm.fit(partial(model, size), angles) for size in (3, 4)}
 print(sm.compare(fits, folds=3))
-a, b, shares = (fits[3].params[name] for name in ("a", "b", "shares"))
-for row in zip(torch.atan2(b, a).rad2deg() % 360, torch.hypot(a, b), shares, fits[3].stderr["shares"], strict=True):
+a, b, shares = (fits[4].params[name] for name in ("a", "b", "shares"))
+for row in zip(torch.atan2(b, a).rad2deg() % 360, torch.hypot(a, b), shares, fits[4].stderr["shares"], strict=True):
     print("From {:3.0f} degrees, with concentration {:4.1f}: a share of {:.2f} +- {:.2f}".format(*row))
 
 _, axes = plt.subplots(figsize=(5, 5.4), subplot_kw={"projection": "polar"})

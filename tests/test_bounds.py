@@ -14,7 +14,7 @@ from helpers import (
     maximum,
     numpy,
 )
-from scipy import special, stats
+from scipy import integrate, special, stats
 
 from sm_ppl import ScoreMatchingError
 
@@ -106,16 +106,17 @@ def test_a_bound_that_is_a_parameter(lib, rng):
         lib.sm.fit(model, x)
 
 
-def test_a_threshold_where_the_density_vanishes_has_standard_errors(one, rng):
+@pytest.mark.parametrize("threshold", [5, -30])
+def test_a_threshold_where_the_density_vanishes_has_standard_errors(one, rng, threshold):
     def model(x):
         t = one.param("t", [0, 0])
         above = one.constraints.greater_than(t[0])
         one.observe(one.sm.Unnormalized(lambda y: 5 * one.xp.log(y - t[0]) - y / one.xp.exp(t[1]), support=above), x)
 
-    x = rng.gamma(6, 2, 400) - 30
+    x = rng.gamma(6, 2, 400) + threshold
     fit = one.sm.fit(model, x)
-    assert_peak(fit, maximum(lambda t: stats.gamma.logpdf(x, 6, t[0], np.exp(t[1])), [-30, 0.7]), errors=0.25)
-    assert fit.score_model.log_density(np.array([-20.0])).shape == (1,)
+    assert_peak(fit, maximum(lambda t: stats.gamma.logpdf(x, 6, t[0], np.exp(t[1])), [threshold, 0.7]), errors=0.25)
+    assert fit.score_model.log_density(np.array([threshold + 10.0])).shape == (1,)
 
 
 @pytest.mark.parametrize("own", [True, False])
@@ -171,3 +172,43 @@ def test_late_entry_and_a_detection_limit_together(one, rng):
     entry = rng.uniform(-1, 0.4, 200)
     x = truncated([1, 0], entry, np.inf).rvs(random_state=rng).clip(0.5, 2)
     assert_peak(one.sm.fit(model, entry, x), maximum(log_likelihood, [1, 0]))
+
+
+@pytest.mark.parametrize("square", [0.0, 1e-6, 0.5])
+def test_a_quadratics_tail_is_exact_however_faint_its_curvature(one, rng, square):
+    def model(x):
+        t = one.param("t", [1])
+        density = one.sm.Unnormalized(lambda y: -t[0] * y - square * y * y, support=one.constraints.positive)
+        one.observe(one.sm.Censored(density, high=1.0), x)
+
+    def log_likelihood(t):
+        whole, tail = (integrate.quad(lambda y: np.exp(-t[0] * y - square * y * y), a, 60)[0] for a in (0, 1))
+        return np.where(x < 1, -t[0] * x - square * x * x, np.log(tail)) - np.log(whole)
+
+    x = np.minimum(rng.exponential(0.7, 200), 1)
+    assert_peak(one.sm.fit(model, x), maximum(log_likelihood, [1]), errors=0.02)
+
+
+@pytest.mark.parametrize("origin, dtype", [(2460000.0, np.float64), (0.1, np.float32)])
+def test_only_values_at_the_bound_are_censored(one, rng, origin, dtype):
+    def model(x):
+        t = one.param("t", [0, 0])
+        one.observe(one.sm.Censored(one.gaussian(origin + t[0], one.xp.exp(t[1])), high=origin), x)
+
+    z = np.minimum(rng.normal(-0.3, 0.5, 300), 0)
+    answer = maximum(
+        lambda t: np.where(z < 0, *(f(z, t[0], np.exp(t[1])) for f in (stats.norm.logpdf, stats.norm.logsf))), [0, 0]
+    )
+    assert_peak(one.sm.fit(model, (origin + z).astype(dtype)), answer)
+
+
+def test_a_frontier_that_chains_cannot_follow_is_refused(one, rng):
+    def model(u, x):
+        t = one.normal("t", 3, 2)
+        one.observe(one.sm.Unnormalized(lambda y: -y, support=one.constraints.greater_than(t[0] + t[1] * u)), x)
+
+    u = rng.normal(size=30)
+    with pytest.raises(ScoreMatchingError, match="several parameters set together"):
+        one.sm.sample_posterior(
+            model, u, 2 + u + rng.exponential(size=30), num_samples=100, num_warmup=100, num_chains=1, seed=0
+        )

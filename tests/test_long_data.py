@@ -226,6 +226,10 @@ def test_two_workers_equal_one(name):
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone", "--local-addr=127.0.0.1"]
     command = [sys.executable, *(launcher if name == "pyro" else []), Path(__file__).with_name("sharded.py"), name]
     done = subprocess.run(
-        command, env={**os.environ, "JAX_NUM_CPU_DEVICES": "2"}, capture_output=True, text=True, timeout=300
+        command,
+        env={**os.environ, "JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"},
+        capture_output=True,
+        text=True,
+        timeout=300,
     )
     assert done.returncode == 0 and "equal" in done.stdout, done.stderr

@@ -248,3 +248,23 @@ def test_what_no_mixture_can_do_is_refused_with_the_remedy(lib):
         lib.sm.fit(coupled, WAITING)
     with pytest.raises(ScoreMatchingError, match=r"is a mixture.*Leave out refine=False"):
         lib.sm.fit(two_humps(lib, 2)[0], WAITING, refine=False)
+
+
+def test_a_component_does_not_shrink_on_to_rounded_values(one):
+    def model(x):
+        t = one.param("t", [0, 0, 0, 0, 0])
+        parts = one.sm.Unnormalized(
+            lambda y: t[1::2] * one.xp.cos(y) + t[2::2] * one.xp.sin(y), support=one.sm.circular, batch_shape=2
+        )
+        one.observe(mixture(one, t[0], parts), x)
+
+    def log_likelihood(t):
+        each = stats.vonmises.logpdf(x[:, None], np.hypot(t[1::2], t[2::2]), np.arctan2(t[2::2], t[1::2]))
+        return special.logsumexp(each + special.log_expit([t[0], -t[0]]), 1)
+
+    rng = np.random.default_rng(0)
+    x = np.radians(np.round(np.degrees(rng.vonmises(np.where(rng.random(400) < 0.6, 0, 2.5), 3)) / 20) * 20)
+    t = numpy(one.sm.fit(model, x).params["t"])
+    assert_close(
+        log_likelihood(t).sum(), log_likelihood(maximum(log_likelihood, [0.4, 3, 0, -2.4, 1.8])[0]).sum(), 1e-7
+    )

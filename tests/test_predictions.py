@@ -83,3 +83,12 @@ def test_heavy_tails_keep_their_mass(one, width):
     for far in (5, 30):
         # Each row's chains start from one pilot, so it is the rows that are independent.
         assert_mean((np.abs(drawn.to_numpy()[..., :280, 0]) > far).mean(1), 2 * stats.t.sf(far, 2))
+
+
+def test_every_latent_site_may_be_resampled(one, rng):
+    def model(x=None):
+        one.sample("x", one.dist.Normal(one.sample("z", one.gaussian(3.0, 2.0)), 1.0), obs=x)
+
+    known = posterior_of(z=np.zeros(1000))
+    known["observed_data"] = xr.Dataset({"x": 0.0})
+    assert_moments(one.sm.sample_predictive(model, known, resample="z", seed=0)["posterior_predictive"]["x"], 3, 5**0.5)

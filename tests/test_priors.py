@@ -144,3 +144,16 @@ def test_a_hyperparameters_normalizer_is_never_dropped(one, rng):
 
     with pytest.raises(ScoreMatchingError, match=r"prior of 'loc' has a normalizer.*Leave out refine=False"):
         one.sm.sample_posterior(model, rng.normal(size=50), refine=False)
+
+
+def test_a_rank_that_rounding_hides_is_refused(one, rng):
+    weights = np.triu(rng.random((6, 6)), 1).astype(np.float32)
+    precision = np.diag((weights + weights.T).sum(1)) - weights - weights.T
+
+    def model(x):
+        tau = one.sample("tau", one.dist.Gamma(2.0, 1.0))
+        prior = one.sm.Unnormalized(lambda v: -tau * ((v @ one.array(precision)) * v).sum(-1) / 2, event_shape=6)
+        one.observe(one.dist.Normal(one.sample("u", prior), 1.0), x)
+
+    with pytest.raises(ScoreMatchingError, match="singular only up to rounding"):
+        one.sm.sample_posterior(model, rng.normal(size=6))

@@ -19,6 +19,9 @@ from sm_ppl.tracing.program import Program, Run, require_known
 from sm_ppl.tracing.site import Site
 from sm_ppl.tracing.structure import Selection, Structure, find_structure
 
+_COUNTER = "(draw)"
+"""Keeps the number of draws where every latent site is resampled."""
+
 
 class Bound(NamedTuple):
     """`program` holds every site at a first draw. `absent` names the latent sites that `draws` lacks."""
@@ -97,7 +100,7 @@ def _bind_fit(
     )
     bound = _bind(host, model, call, held, draws, observed, selection, missing or options.missing, resample)
     run = bound.program.run({})
-    labels, estimates = find_labels(run), {name: values[0] for name, values in bound.draws.items()}
+    labels, estimates = find_labels(run), {name: values[0] for name, values in bound.draws.items() if name != _COUNTER}
     groups = {"observed_data": observed_data(run, bound.structure), "constant_data": estimates}
     return bound._replace(groups={name: dataset(each, labels, sampled=False) for name, each in groups.items()})
 
@@ -123,8 +126,10 @@ def _bind(
     program = bind_trained(host, model, *call, held, init=first, drawn=is_data, missing=missing, known=True)
     names = [parameter.name for parameter in program.parameters]
     require_known("resample", resample, [parameter.name for parameter in program.parameters if parameter.latent])
-    if not (kept := {name: draws[name] for name in names if name in first}):
+    kept = {name: draws[name] for name in names if name in first}
+    if not (kept or draws.keys() & set(resample)):
         raise ScoreMatchingError("The posterior holds no latent site of this model. For fixed parameters use sample.")
     structure = find_structure(program, *selection)
     values = program.at(host.backend.array(program.start)).values
-    return Bound(program.holding(values), structure, kept, [name for name in names if name not in kept], {})
+    absent, count = [name for name in names if name not in kept], len(next(iter(draws.values())))
+    return Bound(program.holding(values), structure, kept or {_COUNTER: np.zeros(count)}, absent, {})

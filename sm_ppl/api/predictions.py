@@ -137,7 +137,10 @@ def _count(source: Any, asked: int | None) -> int:
 def _extended(host: Host, args: Any, draw: Callable[[], tuple[Bound, Arrays]]) -> Any:
     with host.backend.placed(args), host.isolated():
         (program, _, draws, _, groups), found = host.backend.plan.run(draw)
-        labels, plan = find_labels(program.run({name: program.held[name] for name in draws})), str(host.backend.plan)
+        labels, plan = (
+            find_labels(program.run({name: program.held[name] for name in draws.keys() & program.held})),
+            str(host.backend.plan),
+        )
     if "posterior" in groups:
         return to_arviz(with_group(groups, "posterior_predictive", found, labels, plan=plan))
     plan = "\n".join(filter(None, ["The parameters: held at the fit's estimates, whose error is left out.", plan]))

@@ -141,8 +141,8 @@ class Backend(ABC):
         """The log of the gamma function."""
 
     @abstractmethod
-    def log_ndtr(self, x: Array) -> Array:
-        """The log of the standard normal distribution function."""
+    def erfc(self, x: Array) -> Array:
+        """The complementary error function."""
 
     @abstractmethod
     def whiten(self, matrix: Array, vector: Array) -> tuple[Array, Array]:

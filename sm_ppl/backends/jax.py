@@ -112,8 +112,8 @@ class Jax(Backend):
     def lgamma(self, x: Array) -> Array:
         return jax.lax.lgamma(x)
 
-    def log_ndtr(self, x: Array) -> Array:
-        return jax.scipy.special.log_ndtr(x)
+    def erfc(self, x: Array) -> Array:
+        return jax.lax.erfc(x)
 
     def whiten(self, matrix: Array, vector: Array) -> tuple[Array, Array]:
         factor = jnp.linalg.cholesky(matrix)

@@ -23,8 +23,6 @@ from sm_ppl.backends.torch_training import TorchDescent, open_module
 _UNMAPPABLE = re.compile("vmap|[Bb]atching rule|BatchedTensor|data pointer|have storage|broadcast shape")
 """How torch says that vmap cannot follow a function, such as one that branches on a mapped value."""
 
-_FAR_TAIL = 20.0
-
 
 class Torch(Backend):
     xp = xp
@@ -137,13 +135,8 @@ class Torch(Backend):
     def lgamma(self, x: Array) -> Array:
         return torch.lgamma(x)
 
-    def log_ndtr(self, x: Array) -> Array:
-        # torch's own has no batching rule. Far below zero erfc underflows, and its asymptotic series takes over.
-        far, near = x.clamp(max=-_FAR_TAIL), x.clamp(min=-_FAR_TAIL)
-        series = (
-            -far * far / 2 - torch.log(-far * (2 * np.pi) ** 0.5) + torch.log1p(3 / far**4 - 1 / far**2 - 15 / far**6)
-        )
-        return torch.where(x < -_FAR_TAIL, series, torch.log(torch.erfc(-near / 2**0.5) / 2))
+    def erfc(self, x: Array) -> Array:
+        return torch.erfc(x)
 
     def whiten(self, matrix: Array, vector: Array) -> tuple[Array, Array]:
         factor = self.evaluate(torch.linalg.cholesky, matrix)

@@ -161,8 +161,9 @@ class UnnormalizedBase:
 
     def _checked(self, value: Array) -> Array:
         result = self.log_density(value)
-        rows = np.broadcast_shapes(tuple(value.shape[: value.ndim - len(self.event_shape)]), self.own_shape)
-        if (shape := tuple(getattr(result, "shape", ()))) != rows:
+        given = tuple(value.shape[: value.ndim - len(self.event_shape)])
+        rows = np.broadcast_shapes(given, self.own_shape)
+        if (shape := tuple(getattr(result, "shape", ()))) not in (given, rows):
             raise ScoreMatchingError(
                 f"log_density gave shape {shape} for data of shape {tuple(value.shape)}, but must give one "
                 f"value for each row: shape {rows}. Do not sum over rows, set event_shape to the shape "

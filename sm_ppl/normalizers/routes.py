@@ -19,6 +19,7 @@ from sm_ppl.tracing.blocks import Block
 from sm_ppl.tracing.conditional import Conditional
 from sm_ppl.tracing.incomplete import Gaps
 from sm_ppl.tracing.leaves import Leaf
+from sm_ppl.tracing.tails import require_normalizable
 from sm_ppl.tracing.views import View, around
 
 _LEAST_DRAWS, _DRAWS_PER_ROW = 8192, 16
@@ -78,6 +79,7 @@ class Route(NamedTuple):
         if Sequential.applies(density):
             return Sequential(density, rng.permutation(density.points), values, count, rng, True)
         if isinstance(density, Leaf) and density.is_prior:
+            require_normalizable(density.at(values))
             chains = TemperedChains(density.at(values), density.backend, rng)
             density = around(
                 density, chains.space.rows(chains.draw(1, _PRIOR_DRAWS)[0]).reshape(-1, density.block.width)

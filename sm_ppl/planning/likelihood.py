@@ -101,7 +101,6 @@ def _with_incomplete_rows(
     ]
     if not routes:
         return filled, starts
-    planner.require_all_rows("some rows are incomplete")
     if any(part.block.marginal for part in filled.parts) and planner.kept is None:
         # Missing cells have a mass only where the density is proper, and can be drawn only near the answer.
         first = Ascent(filled, planner.structure, starts, planner.rng, tick, jacobian=sampled)

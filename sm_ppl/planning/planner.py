@@ -100,8 +100,9 @@ class Planner:
         self.program, self.options, self.data, self._bind, self.kept = program, options, data, bind, kept
         self.backend, self.plan, self.rng = program.backend, program.backend.plan, generator(options.seed)
         self.structure = find_structure(program, *options.selection)
+        if self.structure.needs_likelihood:
+            self.require_all_rows(self.structure.needs_likelihood)
         if any(block.moves for block in self.structure.blocks):
-            self.require_all_rows("a bound depends on the parameters")
             self.program = within_walls(program, self.structure)
         self.checks: list[Checks] = []
         by_likelihood = "refine=True asks for it" if options.refine is True else "Z is within reach"

@@ -30,6 +30,9 @@ from sm_ppl.tracing.tails import find_impropriety
 _DEAR = 4000
 """The numbers in one evaluation past which a sampler's steps take longer than building and verifying a stand-in."""
 
+_MAX_DIVERGING = 0.2
+"""Past this share of transitions ending on a wall, chains no longer explore the posterior."""
+
 _ATTEMPTS = 4
 _SPREAD_DRAWS, _CHECKED_DRAWS = 16, 8
 
@@ -151,6 +154,13 @@ def _report_modes(peaks: Peaks) -> None:
 
 def _explain_divergences(peaks: Peaks, draws: Draws, points: np.ndarray) -> None:
     """A step past the draws, away from their mean, shows whether they are hemmed in by an infinite mass."""
+    moving = [block for block in peaks.structure.blocks if block.moves]
+    if moving and (share := draws.stats["diverging"].mean()) > _MAX_DIVERGING:
+        raise ScoreMatchingError(
+            f"{moving[0].label} has a bound that several parameters set together, and its density does not vanish "
+            f"there, so {share:.0%} of the transitions diverged on it. Let one parameter set each bound, or give the "
+            "rows a density that falls to zero at it, as added noise does."
+        )
     if draws.stats["diverging"].any() and any(map(peaks.escapes, 2 * points[notable({"": points})] - points.mean(0))):
         warn(
             "The posterior reaches the limit of the densities that can be normalized. The draws stay inside it, but a "

@@ -144,6 +144,11 @@ class Frame(NamedTuple):
             z = xp.where(bent, xp.where(below, xp.exp(log_gap), -xp.exp(log_gap)), z)
             extra = extra + xp.where(bent, xp.where(below & above, 2 * log_share - t, log_gap), 0.0)
         x = origin + unit * z
+        if self.moves or self.free.any():  # A value that rounds on to a bound may have no density.
+            for side, flagged, end in ((1, below, ends.lower_bound), (-1, above, ends.upper_bound)):
+                end = xp.where(flagged, end, 0.0)
+                nearest = end + side * _EDGE * xp.abs(end)
+                x = xp.where(flagged & (side * (x - nearest) < 0), nearest, x)
         if self.walled.any():
             past = ~self.contains(backend, ends, x) & backend.array(self.walled)
             nearest = xp.where(x < ends.lower_bound, ends.lower_bound, ends.upper_bound)

@@ -10,7 +10,6 @@ import numpy as np
 
 from sm_ppl.backends import Array, Function
 from sm_ppl.densities.base import Layout, Part
-from sm_ppl.supports.box import SINGLE_PRECISION
 from sm_ppl.supports.frames import Ends
 from sm_ppl.tracing.program import Run
 from sm_ppl.tracing.site import Site
@@ -33,6 +32,8 @@ class Block(Layout):
         The constraints that ``support=`` gives its parts.
     filled : ndarray or None
         The rows with provisional values in their gaps, if those have to be integrated out.
+    sides : ndarray or None
+        If it is censored, for each row -1 or 1 at the lower or the upper bound, and otherwise 0.
     pinned : bool
         Whether it holds something of each of these rows, and so takes no others.
     """
@@ -40,12 +41,16 @@ class Block(Layout):
     factors: tuple[str, ...] = ()
     overrides: dict[str, Any] = field(default_factory=dict, compare=False)
     filled: np.ndarray | None = field(default=None, compare=False)
-    censored: bool = False
+    sides: np.ndarray | None = field(default=None, compare=False)
     pinned: bool = False
 
     @property
     def marginal(self) -> bool:
         return self.filled is not None
+
+    @property
+    def censored(self) -> bool:
+        return self.sides is not None
 
     @property
     def moves(self) -> bool:
@@ -159,12 +164,8 @@ class Block(Layout):
         xp, extra, kept = run.program.backend.xp, self.to_data(run, z)[1], self.kept(run)
         total = xp.sum(extra if kept is None else xp.where(kept, extra, 0.0), axis=-1)
         if self.censored:  # Such a row has a probability, which no units change.
-            total = xp.where(self._sides(run) == 0, total, 0.0)
+            total = xp.where(run.program.backend.array(self.sides == 0), total, 0.0)
         return xp.where(self.outside(run), np.inf, total) if self.moves else total
-
-    def censored_sides(self, run: Run) -> np.ndarray:
-        """For each row -1 or 1 if it is at the lower or the upper censoring bound, twice that past it, or else 0."""
-        return run.program.backend.numpy(self._sides(run))
 
     def normalized_in_parts(self, run: Run) -> list[str]:
         """The sites whose leaves have to be normalized, or can be more cheaply than whole rows."""
@@ -172,16 +173,6 @@ class Block(Layout):
         if not self.factors and not self.overrides and sites[0].leaves and not self.marginal:
             return [sites[0].name] * (sites[0].mixes or prod(sites[0].leaves[0].event_shape) < self.width)
         return [site.name for site in sites if site.mixes]
-
-    def _sides(self, run: Run) -> Array:
-        site, xp = run.sites[self.parts[0].name], run.program.backend.xp
-        assert site.censored is not None
-        x = self.values(run)[site.name]
-        found = xp.zeros_like(x)
-        for side, bound in ((-1, site.censored.low), (1, site.censored.high)):
-            gap, room = side * (x - bound), xp.where(xp.isfinite(bound), SINGLE_PRECISION * xp.abs(bound), 0.0)
-            found = found + xp.where(gap > room, 2.0 * side, xp.where(gap >= -room, 1.0 * side, 0 * room))
-        return found.reshape(-1)
 
     def lead(self, run: Run) -> Site:
         """The term whose scale weighs the rows."""

@@ -164,8 +164,8 @@ class Tail(Incomplete):
 def find_incomplete(density: Conditional, counted: np.ndarray, gaussian: bool) -> list[Incomplete]:
     """For the `counted` rows of a block's density. Gaps in a `gaussian` need no sum."""
     run, block = density.whole, density.block
-    if block.censored:
-        sides = block.censored_sides(run) * counted
+    if block.sides is not None:
+        sides = block.sides * counted
         return [Tail(density, np.flatnonzero(sides == side), side) for side in (-1, 1) if (sides == side).any()]
     if not block.marginal:
         return []

@@ -108,7 +108,7 @@ class Leaf(View):
         first = self._values(self.points[rng.integers(len(self.points), size=prod(shape))])
         other = self._values(self.points[rng.integers(len(self.points), size=prod(shape))])
         chosen = rng.random(shape) < 0.5
-        mixed = np.where(chosen.reshape(*shape, *[1] * len(self.event)), first, other)
+        mixed = np.where(chosen.reshape(shape + (1,) * len(self.event)), first, other)
         a, b, c = (self.backend.numpy(self._raw(self.backend.array(x))) for x in (first, other, mixed))
         return a.shape == shape and agree(c, np.where(chosen, a, b))
 
@@ -144,7 +144,7 @@ class Leaf(View):
             z = self.backend.numpy(
                 self.frame.to_data(self.backend, self._ends(self.full_shape), self.backend.array(z))[0]
             )
-        return z.reshape(*self.full_shape, *self.event)
+        return z.reshape((*self.full_shape, *self.event))
 
     def _distinct_shape(self) -> tuple[int, ...]:
         """What one point broadcasts to, against the parameters, covariates and bounds that the density closes over."""

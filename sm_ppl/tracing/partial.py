@@ -9,11 +9,15 @@ from sm_ppl.densities.censored import CensoredBase
 from sm_ppl.errors import ScoreMatchingError, listed
 from sm_ppl.shortcuts import agree
 from sm_ppl.supports import Box, Integers, Real
+from sm_ppl.supports.box import SINGLE_PRECISION
 from sm_ppl.supports.product import pieces_of
 from sm_ppl.tracing.blocks import Block
 from sm_ppl.tracing.distributions import tree
 from sm_ppl.tracing.program import Run
 from sm_ppl.tracing.validation import where
+
+_NEGLIGIBLE = 1e-4
+"""The farthest that a censored value lies from its bound, in standard deviations. Dates have many digits."""
 
 
 def with_gaps(run: Run, block: Block) -> Block:
@@ -65,16 +69,17 @@ def with_censoring(run: Run, block: Block) -> Block:
             f"{block.label} has an atom at zero, which a censored tail cannot hold. Censor it apart."
         )
     _require_fixed(block, "censored values")
-    block, other = replace(block, censored=True), run.program.probe(1).sites[site.name].censored
+    other = run.program.probe(1).sites[site.name].censored
     ours, theirs = ([backend.numpy(end) for end in (each.low, each.high)] for each in (layers[0], other))  # type: ignore[union-attr]
     if not (ours[0] < ours[1]).all() or not all(map(np.array_equal, ours, theirs)):
         raise ScoreMatchingError(
             f"{block.label} needs censoring bounds that are known numbers, with low below high. Use infinity for a row "
             "that has none."
         )
-    if site.name in run.program.placeholders:
-        return block
-    (x, count), sides = map(backend.numpy, block.rows(run)), block.censored_sides(run)
+    x, count = map(backend.numpy, block.rows(run))
+    sides = _sides(backend.numpy(block.values(run)[site.name]), *ours).ravel() * (
+        site.name not in run.program.placeholders
+    )
     if (beyond := (np.abs(sides) > 1) & (count > 0)).any():
         raise ScoreMatchingError(
             f"{block.label} has a value beyond its censoring bound in {where(beyond.reshape(block.row_shape(run)))}. "
@@ -86,7 +91,17 @@ def with_censoring(run: Run, block: Block) -> Block:
             f"{block.label} is censored at the end of its own support in {where(empty)}, where no mass lies "
             "beyond. Give the density the support that the values had before they were censored."
         )
-    return block
+    return replace(block, sides=sides)
+
+
+def _sides(x: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """As `Block.sides`, and twice that past a bound. Either the data or the bound may be in single precision."""
+    finite, found = x[np.isfinite(x)], np.zeros(x.shape, int)
+    for side, bound in ((-1, low), (1, high)):
+        room = np.minimum(SINGLE_PRECISION * np.abs(bound), _NEGLIGIBLE * (finite.std() if finite.size else 0))
+        at = (np.abs(x - bound) <= room) | (x == bound.astype(np.float32))
+        found += side * np.where(at, 1, 2 * (side * (x - bound) > 0))
+    return found
 
 
 def _require_fixed(block: Block, what: str) -> None:
