@@ -106,6 +106,16 @@ def test_a_bound_that_is_a_parameter(lib, rng):
         lib.sm.fit(model, x)
 
 
+def test_both_ends_may_be_parameters_that_start_together(one, rng):
+    def model(x):
+        ends = one.constraints.interval(one.normal("a", 1e4), one.normal("b", 1e4))
+        one.observe(one.sm.Unnormalized(lambda y: 0 * y, support=ends), x)
+
+    x = rng.uniform(300, 900, 40)
+    posterior = one.sm.sample_posterior(model, x, seed=0)["posterior"]
+    assert_mean(np.stack([x.min() - posterior["a"], posterior["b"] - x.max()], -1), np.ptp(x) / (len(x) - 3))
+
+
 @pytest.mark.parametrize("threshold", [5, -30])
 def test_a_threshold_where_the_density_vanishes_has_standard_errors(one, rng, threshold):
     def model(x):

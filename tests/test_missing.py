@@ -165,6 +165,15 @@ def test_the_posterior_allows_for_gaps_and_so_does_its_log_likelihood(one, rng):
     assert_close(found[::200], [log_likelihood(t) for t in draws(idata, "t")[::200]], 1e-6)
 
 
+def test_an_autoguide_is_trained_on_rows_with_gaps(lib, rng):
+    x, states = chain_data(rng, 400, 4, 0.3)
+    model, data = lib.linear(chain, [0, 0], lib.constraints.boolean, prior=10), lib.array(x)
+    guide = lib.guides.AutoDelta(model)
+    params = lib.svi(model, guide, lib.sm.ScoreMatchingLoss(missing="marginalize"), data, steps=300, rate=0.2)
+    peak, errors = maximum(enumerated(x, states), [0, 0])
+    assert_close((numpy(guide.median(*[data if lib.is_pyro else params])["t"]) - peak) / errors, 0, atol=0.2)
+
+
 def test_a_missing_response_drops_its_row_and_is_imputed(lib, rng, tmp_path):
     def model(u, x, w):
         t = lib.param("t", 0)

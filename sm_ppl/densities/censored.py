@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from sm_ppl.backends import Array, Backend
-from sm_ppl.densities.unnormalized import require_permission
+from sm_ppl.densities.unnormalized import admitted
 from sm_ppl.errors import ScoreMatchingError
 
 
@@ -58,8 +58,7 @@ class CensoredBase:
 
     def log_prob(self, value: Array, *_: Any) -> Array:
         """That of `density`. The likelihood adds the tails."""
-        require_permission("A Censored", self._is_setting_up())
-        return self.base_dist.log_prob(value)
+        return self.base_dist.log_prob(admitted("A Censored", self, value))
 
     def sample(self, *args: Any, **kwargs: Any) -> Array:
         return self.clip(self.expand(self.batch_shape).base_dist.sample(*args, **kwargs))  # type: ignore[attr-defined]

@@ -56,13 +56,20 @@ def permitted(known: Mapping[object, Known] | None) -> Iterator[None]:
         _KNOWN.reset(token)
 
 
-def require_permission(kind: str, setting_up: bool) -> None:
-    if _KNOWN.get() is None and not setting_up:
+def admitted(kind: str, site: Any, value: Array) -> Array:
+    """The value for ``log_prob`` to answer at, if it may answer."""
+    if _KNOWN.get() is not None:
+        return value
+    if not site._is_setting_up():
         raise ScoreMatchingError(
             f"{kind} site has no log_prob, so ordinary inference on it would be wrong. Use "
             "sm.score_matched(model, *args) in place of the model, or sm.sample_posterior, sm.fit or "
             "sm.ScoreMatchingLoss. The unnormalized value is log_density(x)."
         )
+    # The host needs only a finite gradient, which any value of the column gives in place of a gap.
+    xp = site.backend.xp
+    rows = tuple(range(xp.ndim(value) - len(site.event_shape)))
+    return xp.where(xp.isnan(value), xp.nanmax(value, axis=rows), value)
 
 
 class UnnormalizedBase:
@@ -132,7 +139,7 @@ class UnnormalizedBase:
         return new
 
     def log_prob(self, value: Array, *_: Any) -> Array:
-        require_permission("An Unnormalized", self._is_setting_up())
+        value = admitted("An Unnormalized", self, value)
         known = (_KNOWN.get() or {}).get(self.identity)
         if known is None:
             return self.log_density(value)

@@ -10,7 +10,8 @@ import numpy as np
 from sm_ppl.densities.base import Part
 from sm_ppl.errors import ModelError, ScoreMatchingError
 from sm_ppl.supports import Product, Region, Support, parse_support
-from sm_ppl.supports.frames import Frame
+from sm_ppl.supports.frames import Ends, Frame
+from sm_ppl.supports.parse import is_interval
 from sm_ppl.tracing.blocks import Block
 from sm_ppl.tracing.program import Run
 
@@ -21,7 +22,7 @@ def with_supports(run: Run, block: Block, support: Any) -> Block:
     block = replace(block, overrides={name: each for name, each in given.items() if each is not None})
     backend, widths, other = run.program.backend, [prod(part.event_shape) for part in block.parts], run.program.probe(1)
     with run.program.explaining(block.label):
-        hulls = [_hull(run, block, part) for part in block.parts]
+        hulls = [_hull(run, block, part, other) for part in block.parts]
         discrete = Product.of(hulls, widths).discrete(block.width)
         frame = Frame.find(backend, block.ends(run), _moved(run, other, block), discrete)
         places = [slice(end - width, end) for end, width in zip(np.cumsum(widths), widths, strict=True)]
@@ -52,9 +53,17 @@ def _moved(run: Run, other: Run, block: Block) -> np.ndarray:
     return (ours != theirs).any((0, 1))
 
 
-def _hull(run: Run, block: Block, part: Part) -> Support:
+def _hull(run: Run, block: Block, part: Part, other: Run) -> Support:
     backend, rows = run.program.backend, block.row_shape(run)
-    support = parse_support(backend, block.declared(run, part), part.event_shape)
+    declared, elsewhere = block.declared(run, part), block.declared(other, part)
+    if is_interval(declared):
+        ours, theirs = (list(map(backend.numpy, Ends.of(backend, each)[:2])) for each in (declared, elsewhere))
+        # Two bounds that move may cross until a start is found. The frame maps them to zero and one.
+        crossed = (ours[0] >= ours[1]) & ((ours[0] != theirs[0]) | (ours[1] != theirs[1]))
+        if crossed.any():
+            ends = np.where(crossed, 0.0, ours[0]), np.where(crossed, 1.0, ours[1])
+            declared = Ends(*ends, Ends.of(backend, declared).is_discrete)
+    support = parse_support(backend, declared, part.event_shape)
     if not isinstance(support, Region) or prod(rows) == 1:
         return support
     # Covariates of all the rows either fail to broadcast against one row, or widen its result.
@@ -70,7 +79,7 @@ def _require_same_regions(run: Run, block: Block) -> None:
     for part in [part for part in block.parts if isinstance(part.support, Region)]:
         x = np.nan_to_num(backend.numpy(block.values(run)[part.name])).reshape(-1, prod(part.event_shape))
         with run.program.explaining(block.label):
-            if part.support and part.support.outline(backend, x) != _hull(run, block, part).outline(backend, x):
+            if part.support and part.support.outline(backend, x) != _hull(run, block, part, run).outline(backend, x):
                 raise ScoreMatchingError(
                     "the edge of its region depends on parameters, which neither the score nor a gradient of the "
                     "likelihood can see. Fix the region, or give the bounds as constraints, which may move."
