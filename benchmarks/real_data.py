@@ -1,17 +1,13 @@
 """Posteriors on real data, by default and by score matching alone, beside NumPyro's NUTS with Z written by hand."""
 
 import argparse
-import time
 import warnings
 from importlib import import_module
 
-import arviz as az
 import jax
 import numpy as np
-import numpyro
 import torch
-import xarray as xr
-from numpyro.infer import MCMC, NUTS, init_to_value
+from by_hand import by_hand, errors, timed
 from real_cases import CASES
 
 PRIOR = 10.0
@@ -22,7 +18,6 @@ parser.add_argument("--plans", action="store_true", help="print the routes that 
 options = parser.parse_args()
 host, dist, sm = (import_module(each.format(options.host)) for each in ("{}", "{}.distributions", "sm_ppl.{}"))
 xp = torch if options.host == "pyro" else jax.numpy
-numpyro.enable_x64()
 
 
 def ours(case, size, **keywords):
@@ -42,33 +37,6 @@ def ours(case, size, **keywords):
     return posterior["t"].to_numpy()
 
 
-def by_hand(case, size, start):
-    """At its best: with a dense mass matrix, and started inside the posterior."""
-    log_likelihood = case.log_likelihood()
-
-    def model():
-        t = numpyro.sample("t", numpyro.distributions.Normal(0.0, PRIOR).expand([size]).to_event(1))
-        numpyro.factor("rows", log_likelihood(t))
-
-    kernel = NUTS(model, dense_mass=True, init_strategy=init_to_value(values={"t": start}))
-    mcmc = MCMC(kernel, num_warmup=500, num_samples=1000, num_chains=4, chain_method="sequential", progress_bar=False)
-    mcmc.run(jax.random.key(0))
-    return np.asarray(mcmc.get_samples(group_by_chain=True)["t"])
-
-
-def timed(function, *args):
-    """The draws, and their smallest bulk ESS for each second."""
-    began = time.perf_counter()
-    t = function(*args)
-    seconds = time.perf_counter() - began
-    return t, seconds, float(az.ess(xr.Dataset({"t": (("chain", "draw", "entry"), t)}))["t"].min()) / seconds
-
-
-def errors(t, exact):
-    mean, sd = exact.mean((0, 1)), exact.std((0, 1))
-    return f"{(np.abs(t.mean((0, 1)) - mean) / sd).max():.2f} | {np.abs(t.std((0, 1)) / sd - 1).max():.0%}"
-
-
 print(
     "| data and model | rows | columns | mean | sd | score matching: mean | sd | seconds | by hand | ESS/s over that |"
 )
@@ -78,7 +46,7 @@ for name, make in CASES.items():
         case = make()
         size = case.table(case.x).shape[1] + (0 if case.design is None else case.design.shape[1] - 1)
         t, seconds, rate = timed(ours, case, size)
-        exact, their_seconds, their_rate = timed(by_hand, case, size, t[0, 0])
+        exact, their_seconds, their_rate = timed(by_hand, case.log_likelihood(), np.zeros(size), PRIOR, t[0, 0])
         with warnings.catch_warnings(record=True, action="always") as caught:
             try:
                 alone = errors(ours(case, size, refine=False), exact)

@@ -90,6 +90,7 @@ def test_constants_may(torch, rng):
     from sm_ppl.backends.torch_graph import Graph
 
     data, groups = torch.tensor([1.0, -1.0, 2.0]), torch.tensor([0, 1, 1])
+    square = torch.tensor(rng.normal(size=(3, 3)), dtype=data.dtype)
 
     def function(w):
         torch.randn(3)  # As a param's unused starting value.
@@ -97,6 +98,7 @@ def test_constants_may(torch, rng):
         clipped = w.clone()
         clipped[w > 0] = 0.0
         chosen = w[data > 0] * len(groups.unique()) + w.masked_select(torch.ones_like(w).cumsum(0) > 1)
+        clipped = clipped + (data @ square + torch.vmap(lambda row: row @ square)(square).sum(0)) * (w @ square)
         return sums + chosen, clipped * w.data[w.argsort()] * data.numpy().sum() * data.view(3), torch.zeros(2)
 
     first, *others = torch.tensor(rng.normal(size=(4, 3)))

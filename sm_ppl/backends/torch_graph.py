@@ -134,6 +134,7 @@ def trace(function: Function, args: Any) -> torch.fx.GraphModule:
         if flow.varies([getattr(module, node.target) for node in module.graph.find_nodes(op="get_attr")]):
             raise Unsupported("it keeps a computed value in a tensor that outlives the call")
         if any(map(_writes, module.graph.nodes)):
+            _squeeze_copies(module)
             module = make_fx(torch.func.functionalize(module), _error_on_data_dependent_ops=False)(*inputs)
     except RuntimeError as error:
         raise Unsupported(f"torch could not trace it ({first_sentence(error)})") from error
@@ -153,6 +154,15 @@ def first_sentence(error: Exception) -> str:
 
 def _writes(node: torch.fx.Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def _squeeze_copies(module: torch.fx.GraphModule) -> None:
+    """``vector @ matrix`` squeezes its own product in place, which functionalization misses if both are constant."""
+    copies = {aten.squeeze_.dim: aten.squeeze.dim, aten.squeeze_.dims: aten.squeeze.dims}
+    for node in module.graph.nodes:
+        if node.target in copies and node.args[0].target in (aten.mm.default, aten._unsafe_view.default):
+            node.target = copies[node.target]
+    module.recompile()
 
 
 def _prune(graph: torch.fx.Graph) -> None:
