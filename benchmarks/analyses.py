@@ -77,7 +77,7 @@ def inflation():
     counts = np.arange(100.0)
 
     def model(t, design, x):
-        articles = sm.ConwayMaxwellPoisson(xp.exp(design @ t[:3]), xp.exp(t[3]))
+        articles = sm.ConwayMaxwellPoisson(design @ t[:3], xp.exp(t[3]))
         observe(dist.ZeroInflatedDistribution(articles, gate_logits=t[4]), x)
 
     def log_likelihood(t):

@@ -101,9 +101,9 @@ class Gaussian(Rule):
         apart = np.where(faint, sizes, 0).max(1) < _GAP * np.where(sizes >= SINGLE_PRECISION, sizes, 1).min(1)
         if (faint & apart[:, None] & ((ours < 0) | ~np.isclose(ours, theirs, 1e-3, 0))).any():
             raise ScoreMatchingError(
-                f"{self.density.block.label} is a Gaussian whose precision is singular only up to rounding, so its rank "
-                "is not known. For an intrinsic prior, build its matrix in float64 or write it with differences. For a "
-                "proper one, add at least 1e-5 of the diagonal to it."
+                f"{self.density.block.label} is a Gaussian whose precision is singular only up to rounding, so its "
+                "rank is not known. For an intrinsic prior, build its matrix in float64 or write it with differences. "
+                "For a proper one, add at least 1e-5 of the diagonal to it."
             )
 
     def _precision(self, values: Values) -> np.ndarray:
