@@ -47,6 +47,24 @@ def test_the_hosts_own_inference_takes_the_normalizer_too(lib, rng):
     assert lib.nuts(lib.sm.score_matched(model, x), x, draws=5)["u"].shape == (5, 8)
 
 
+def test_a_mixture_prior_keeps_its_shares(lib):
+    def model(x):
+        centres = lib.array([-1, 1])
+        parts = lib.sm.Unnormalized(lambda y: -(((y - centres) / lib.array([0.7, 1.5])) ** 2) / 2, batch_shape=2)
+        u = lib.sample("u", lib.dist.MixtureSameFamily(lib.dist.Categorical(lib.array([0.8, 0.2])), parts))
+        lib.sample("x", lib.dist.Normal(u, 3.0), obs=x)
+
+    def log_posterior(u):
+        return np.log(stats.norm.pdf(u, [-1, 1], [0.7, 1.5]) @ [0.8, 0.2]) - u**2 / 18
+
+    x = lib.array(0)
+    mean, _ = grid_moments(log_posterior, np.linspace(-8, 8, 400))
+    if lib.is_pyro:  # Its own inference takes no mixture at a latent site.
+        assert_mean(lib.sm.sample_posterior(model, x, seed=0)["posterior"]["u"], mean)
+    else:
+        assert_mean(lib.nuts(lib.sm.score_matched(model, x), x, draws=400)["u"], mean)
+
+
 @pytest.mark.parametrize("positive", [False, True])
 def test_group_effects_with_a_prior_of_unknown_scale(one, rng, positive):
     def model(x):

@@ -124,7 +124,7 @@ class Predictive:
         """Write draws of the `gaps` into `rows`."""
         density, backend = self._density(block, self.draws), self.program.backend
         drawn = np.repeat(density.points[None], self._count, 0)
-        for members, _ in tiers(density, gaps, MAX_STATES * block.support.discrete(block.width).all()):
+        for members, _ in tiers(density, gaps, MAX_STATES if block.support.discrete(block.width).all() else 0):
             view = Gaps(density, members, gaps, merge=False)
             drawn[:, members] = draw_rows(view, view, np.arange(len(members)), self.draws, self.rng, self.progress)
         values = (

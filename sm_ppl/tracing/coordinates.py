@@ -21,7 +21,10 @@ _TRIES = 2000
 def has_hosts_coordinates(backend: Backend, site: Site) -> bool:
     """Whether the support that the host sees is the true one, and one that it can transform."""
     own = site.declared(backend)
-    return not isinstance(own, Ends | Circular) and (is_interval(own) or is_constraint(site.constraint, "simplex"))
+    # Torch registers no transform for a mixture's support, whatever its components' is.
+    if isinstance(own, Ends | Circular) or "MixtureSameFamilyConstraint" in repr(site.constraint):
+        return False
+    return is_interval(own) or is_constraint(site.constraint, "simplex")
 
 
 class Coordinates:
