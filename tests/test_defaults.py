@@ -388,7 +388,7 @@ def test_what_a_sampler_uses_in_place_of_each_rows_sum(one, rng, kind, note):
 
 
 @pytest.mark.numpyro
-def test_a_wide_family_under_a_prior_with_a_curved_ridge(one, rng):
+def test_a_wide_family_under_a_prior_with_a_curved_ridge(one, rng, monkeypatch):
     def model(x):
         t = one.host.deterministic("t", one.normal("a", 1) * one.xp.exp(one.normal("b", 0.5)))
         family = one.sm.ExponentialFamily(
@@ -396,6 +396,8 @@ def test_a_wide_family_under_a_prior_with_a_curved_ridge(one, rng):
         )
         one.observe(family, x)
 
+    # A correction at the mode may hold on a ridge that is this short, and comes first.
+    monkeypatch.setattr("sm_ppl.planning.sampling._may_stand_in", lambda peaks: False)
     x = rng.normal(0.5, 1, (200, 4))
     idata = one.sm.sample_posterior(model, x, num_samples=300, seed=0)
     assert "corrected in the natural parameters" in idata["posterior"].attrs["plan"]
