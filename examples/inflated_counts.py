@@ -30,7 +30,7 @@ def model(location, height, ticks=None):
         numpyro.sample("ticks", dist.ZeroInflatedDistribution(counts, gate=gate), obs=ticks)
 
 
-idata = sm.sample_posterior(model, location, height, chicks["TICKS"], num_samples=500, seed=0)
+idata = sm.sample_posterior(model, location, height, chicks["TICKS"], num_samples=500, target_accept=0.9, seed=0)
 print(az.summary(idata, var_names="~effect"))
 
 # One chick at each of several heights, each in a location that was never visited.

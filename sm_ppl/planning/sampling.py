@@ -161,11 +161,18 @@ def _explain_divergences(peaks: Peaks, draws: Draws, points: np.ndarray) -> None
             f"there, so {share:.0%} of the transitions diverged on it. Let one parameter set each bound, or give the "
             "rows a density that falls to zero at it, as added noise does."
         )
-    if draws.stats["diverging"].any() and any(map(peaks.escapes, 2 * points[notable({"": points})] - points.mean(0))):
+    past = 2 * points[notable({"": points})] - points.mean(0)
+    if draws.stats["diverging"].any() and any(peaks.escapes(point) and _is_improper(peaks, point) for point in past):
         warn(
             "The posterior reaches the limit of the densities that can be normalized. The draws stay inside it, but a "
             "step across it counts as a divergence. A prior that keeps the tail's coefficient positive avoids that."
         )
+
+
+def _is_improper(peaks: Peaks, point: np.ndarray) -> bool:
+    """A proper density may also have its mass far beyond the rows."""
+    values, rules = peaks.likelihood.values_at(point), peaks.likelihood.rules
+    return any(find_impropriety(rule.density.at(values)) for rule in rules if not isinstance(rule.density, Incomplete))
 
 
 def _require_proper(peaks: Peaks, points: np.ndarray) -> None:
