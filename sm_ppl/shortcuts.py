@@ -18,6 +18,7 @@ class Shortcut(StrEnum):
     SHARED_DENSITY = "One density for all rows"
     WALLS = "Confining a bound's parameter to what the data allows"
     ROWS = "Treating a learned prior's rows one by one"
+    SPAN = "Writing a Gaussian field's precision with a few fixed matrices"
     LAPLACIAN = "The forward Laplacian"
     TRACE = "Running a traced graph"
     REPLAY = "Replaying the graph in JAX"

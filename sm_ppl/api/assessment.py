@@ -30,6 +30,10 @@ from sm_ppl.tracing.program import Run
 from sm_ppl.tracing.score_model import ScoreModel
 from sm_ppl.tracing.structure import Names, Selection
 
+_CHECK_BY_DRAWS = (
+    "Compare the data with draws from sample_predictive, or hide some values and compare them with impute's."
+)
+
 
 class Assessment(Verb):
     def log_normalizer(self, score_model: ScoreModel, *, seed: int | None = None) -> LogNormalizer:
@@ -95,6 +99,7 @@ class Assessment(Verb):
             program, structure, draws, absent, _ = bind_draws(
                 self._host, model, idata, args, model_kwargs, params, selection, missing
             )
+            structure.require_rows("LOO", _CHECK_BY_DRAWS)
             if absent:
                 raise ScoreMatchingError(
                     f"The posterior has no draws of the latent site {listed(absent)}. Is it this model's?"
@@ -160,6 +165,7 @@ class Assessment(Verb):
             for name, model in bound.items():
                 program, structure = model.program, model.structure
                 run = program.at(program.backend.array(program.start))
+                structure.require_rows("cross-validation", _CHECK_BY_DRAWS)
                 if not structure.blocks:
                     raise ScoreMatchingError(f"The fit {name!r} scores no site. Fit it with sites= naming its data.")
                 rows = [program.backend.numpy(a) for block in structure.blocks for a in block.rows(run)]
@@ -210,6 +216,7 @@ class Assessment(Verb):
         with host.isolated():
             program, structure, options, fresh = rebind(host, fit, args, model_kwargs)
             run = program.at(host.backend.array(program.start))
+            structure.require_rows("goodness_of_fit", _CHECK_BY_DRAWS)
             if not structure.blocks or any(_is_unscorable(run, block) for block in structure.blocks):
                 raise ScoreMatchingError(
                     "goodness_of_fit tests the score of complete rows, and so takes no missing cells, censoring, "

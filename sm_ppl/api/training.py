@@ -65,6 +65,7 @@ def fit_network(host: Host, model: Network, data: Data, schedule: Schedule, opti
 
 def fit_by_minibatch(planner: Planner, schedule: Schedule) -> Fit:
     program, structure, options, backend = planner.program, planner.structure, planner.options, planner.backend
+    structure.require_rows("training by minibatch", "Train it with SVI and ScoreMatchingLoss.")
     if options.refine is True:
         raise ScoreMatchingError("Training by minibatch, as of a network, is score matching. Leave out refine=True.")
     problem, description, verify = program_problem(planner, schedule.batch_size or BATCH_SIZE)

@@ -133,6 +133,14 @@ class Backend(ABC):
         """Whether `function` uses a range, or an array not computed from `arrays`, that has an axis of so many rows."""
 
     @abstractmethod
+    def take(self, x: Array, index: np.ndarray, axis: int) -> Array:
+        """The entries at `index`, which is known to be in range, along one axis."""
+
+    @abstractmethod
+    def add_at(self, x: Array, index: np.ndarray, values: Array) -> Array:
+        """`x` with each of `values` added at its `index` on the last axis."""
+
+    @abstractmethod
     def logsumexp(self, x: Array) -> Array:
         """Over the last axis."""
 

@@ -106,6 +106,12 @@ class Jax(Backend):
         used = (each for step in jaxpr.eqns for each in step.invars if not isinstance(each, Literal))
         return any(each in made and rows in each.aval.shape for each in used)
 
+    def take(self, x: Array, index: np.ndarray, axis: int) -> Array:
+        return jnp.take(x, index, axis, mode="clip")
+
+    def add_at(self, x: Array, index: np.ndarray, values: Array) -> Array:
+        return x.at[..., index].add(values, mode="promise_in_bounds", wrap_negative_indices=False)
+
     def logsumexp(self, x: Array) -> Array:
         return jax.nn.logsumexp(x, -1)
 

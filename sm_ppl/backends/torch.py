@@ -129,6 +129,12 @@ class Torch(Backend):
             function(arrays)
         return rows in foreign.sizes
 
+    def take(self, x: Array, index: np.ndarray, axis: int) -> Array:
+        return torch.index_select(x, axis, torch.as_tensor(index, device=x.device))
+
+    def add_at(self, x: Array, index: np.ndarray, values: Array) -> Array:
+        return torch.index_add(x, -1, torch.as_tensor(index, device=x.device), values)
+
     def logsumexp(self, x: Array) -> Array:
         return torch.logsumexp(x, -1)
 

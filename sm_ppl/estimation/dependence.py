@@ -59,6 +59,10 @@ class Dependence(ABC):
 
         return find_meat(over_units, method, self.clustered)
 
+    def simulated(self, terms: Sequence[Any], point: np.ndarray, root: np.ndarray, method: str) -> Meat | None:
+        """For where `meat` has none: from data sets that are drawn at `point`, in the coordinates of `root`."""
+        return None
+
 
 class Independent(Dependence):
     """Each row is a unit. Blocks with the same rows are taken to describe the same units."""

@@ -145,7 +145,8 @@ class EstimatingFunction:
 
             return units.remembered("leverages", np.append(point, centre), lambda: units.total(per_row, 1)[:, 0])
 
-        return self.dependence.meat(gradients, leverages, method)
+        found = self.dependence.meat(gradients, leverages, method)
+        return found or self.dependence.simulated(self.terms, point, root, method)
 
     def require_finite(self, point: np.ndarray) -> None:
         """Name the held rows whose loss or gradient is not finite."""

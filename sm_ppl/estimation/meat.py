@@ -26,11 +26,8 @@ _RANK_TOLERANCE = 1e-14
 
 
 class Meat(NamedTuple):
-    """`freedom` is the fewest degrees of freedom behind the variance of any direction."""
-
     matrix: np.ndarray
     method: str
-    freedom: float
 
 
 def find_meat(fold: Function, method: str, clustered: bool) -> Meat | None:
@@ -60,7 +57,7 @@ def find_meat(fold: Function, method: str, clustered: bool) -> Meat | None:
     plenty = count >= _PLENTY * rank and values[0] > _RANK_TOLERANCE * values[-1]
     # The first test is a bound, which saves long data a pass.
     if plenty and (max(lengths) < _MAX_INFLUENCE * values[0] or max(fold(influence)[0]) < _MAX_INFLUENCE):
-        return Meat(matrix * count / (count - rank), method, count / rank)
+        return Meat(matrix * count / (count - rank), method)
     if not values[-1] > 0:
         return None
 
@@ -82,11 +79,11 @@ def find_meat(fold: Function, method: str, clustered: bool) -> Meat | None:
     freedom = np.maximum(values / np.maximum(fold(leverage_by_direction)[0], 1e-300) - 1, 0)
     freedom = np.minimum(freedom, count - 1) * (values > _RANK_TOLERANCE * values[-1])
     if not automatic:
-        return Meat(matrix, method, freedom.min())
+        return Meat(matrix, method)
     if count <= FEW_ROWS * rank and not clustered:
         student = 1 + 2 / max(np.median(freedom[freedom > 0]), 2)
-        return Meat(_ledoit_wolf(matrix, fourth, count) * student, "shrunk sandwich", freedom.min())
-    return Meat(vectors * _moderate(values, freedom) @ vectors.T, "shrunk sandwich", freedom.min())
+        return Meat(_ledoit_wolf(matrix, fourth, count) * student, "shrunk sandwich")
+    return Meat(vectors * _moderate(values, freedom) @ vectors.T, "shrunk sandwich")
 
 
 def _ledoit_wolf(matrix: np.ndarray, fourth: float, count: float) -> np.ndarray:

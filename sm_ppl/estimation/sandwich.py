@@ -28,9 +28,7 @@ class Sandwich:
     covariance : ndarray
         Of `centre`.
     method : str
-        ``"sandwich"``, ``"shrunk sandwich"`` or ``"temperature"``.
-    freedom : float
-        The fewest degrees of freedom behind any direction's variance.
+        ``"temperature"``, or the kind of sandwich.
     """
 
     anchor: np.ndarray
@@ -38,7 +36,6 @@ class Sandwich:
     centre: np.ndarray
     covariance: np.ndarray
     method: str
-    freedom: float
 
     @property
     def temperature(self) -> float:
@@ -80,7 +77,7 @@ def find_sandwich(function: EstimatingFunction, minimum: Minimum, method: str) -
     inverse = np.linalg.inv(bread)
     temperature = method == "temperature"
     covariance = inverse * np.trace(inverse @ meat.matrix) / rank if temperature else inverse @ meat.matrix @ inverse
-    return Sandwich(anchor, spectrum, centre, covariance, meat.method, meat.freedom)
+    return Sandwich(anchor, spectrum, centre, covariance, meat.method)
 
 
 def _require_finite_estimate(function: EstimatingFunction, anchor: np.ndarray) -> None:

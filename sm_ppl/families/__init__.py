@@ -6,10 +6,12 @@ every entry is identified: see `Family.pack`.
 
 from sm_ppl.families.counts import ConwayMaxwellPoisson
 from sm_ppl.families.directional import Bingham, FisherBingham, TorusGraph, VonMisesFisher
+from sm_ppl.families.fields import Autologistic, PottsField
 from sm_ppl.families.lattices import Ising, Potts
 from sm_ppl.families.pairwise import PairwisePower, PolynomialInteraction, TruncatedMultivariateNormal
 
 __all__ = [
+    "Autologistic",
     "Bingham",
     "ConwayMaxwellPoisson",
     "FisherBingham",
@@ -17,6 +19,7 @@ __all__ = [
     "PairwisePower",
     "PolynomialInteraction",
     "Potts",
+    "PottsField",
     "TorusGraph",
     "TruncatedMultivariateNormal",
     "VonMisesFisher",

@@ -8,15 +8,18 @@ require_extra("numpyro", "numpyro", "optax")
 from sm_ppl.api import Verbs
 from sm_ppl.densities.architectures import EnergyMLP, ScoreMLP
 from sm_ppl.numpyro.distributions import (
+    Autologistic,
     Bingham,
     Censored,
     ConwayMaxwellPoisson,
     ExponentialFamily,
     FisherBingham,
     Ising,
+    MarkovField,
     PairwisePower,
     PolynomialInteraction,
     Potts,
+    PottsField,
     TorusGraph,
     TruncatedMultivariateNormal,
     Unnormalized,
@@ -63,6 +66,7 @@ sample_predictive = _verbs.sample_predictive
 score_matched = _verbs.score_matched
 
 __all__ = [
+    "Autologistic",
     "Bingham",
     "Censored",
     "ConwayMaxwellPoisson",
@@ -76,9 +80,11 @@ __all__ = [
     "Fit",
     "Graph",
     "Ising",
+    "MarkovField",
     "PairwisePower",
     "PolynomialInteraction",
     "Potts",
+    "PottsField",
     "PseudoLikelihood",
     "RatioMatching",
     "ScoreMLP",

@@ -9,6 +9,7 @@ from numpyro.primitives import _PYRO_STACK
 from sm_ppl import families
 from sm_ppl.backends.jax import Jax
 from sm_ppl.densities.censored import CensoredBase
+from sm_ppl.densities.field import MarkovFieldBase
 from sm_ppl.densities.unnormalized import ExponentialFamilyBase, UnnormalizedBase
 from sm_ppl.supports.parse import as_constraint
 
@@ -71,10 +72,15 @@ class ExponentialFamily(ExponentialFamilyBase, Unnormalized):
     __doc__ = ExponentialFamilyBase.__doc__
 
 
-def _bind(family: type) -> Any:
-    return type(family.__name__, (family, ExponentialFamily), {"__doc__": family.__doc__, "__module__": __name__})
+class MarkovField(MarkovFieldBase, Unnormalized):
+    __doc__ = MarkovFieldBase.__doc__
 
 
+def _bind(family: type, base: type = ExponentialFamily) -> Any:
+    return type(family.__name__, (family, base), {"__doc__": family.__doc__, "__module__": __name__})
+
+
+Autologistic = _bind(families.Autologistic, MarkovField)
 Bingham = _bind(families.Bingham)
 ConwayMaxwellPoisson = _bind(families.ConwayMaxwellPoisson)
 FisherBingham = _bind(families.FisherBingham)
@@ -82,6 +88,7 @@ Ising = _bind(families.Ising)
 PairwisePower = _bind(families.PairwisePower)
 PolynomialInteraction = _bind(families.PolynomialInteraction)
 Potts = _bind(families.Potts)
+PottsField = _bind(families.PottsField, MarkovField)
 TorusGraph = _bind(families.TorusGraph)
 TruncatedMultivariateNormal = _bind(families.TruncatedMultivariateNormal)
 VonMisesFisher = _bind(families.VonMisesFisher)

@@ -21,6 +21,7 @@ from sm_ppl.planning.options import Options, generator
 from sm_ppl.planning.smoothness import Smoothness, require_gradient
 from sm_ppl.shortcuts import agree
 from sm_ppl.tracing.blocks import Block
+from sm_ppl.tracing.fields import Nodes
 from sm_ppl.tracing.program import Program, Run
 from sm_ppl.tracing.structure import Structure
 from sm_ppl.tracing.validation import require_finite_loss, require_radians, require_valid_rows
@@ -34,6 +35,8 @@ def make_terms(
     objectives = [choose_objective(options.objective, block) for block in blocks]
     for block, objective in zip(blocks, objectives, strict=True):
         require_valid_rows(run, block)
+        if structure.dependent and isinstance(getattr(objective, "smooth", objective), Denoising):
+            raise ScoreMatchingError(f"{block.label} is a field, where {objective} is not valid. Use the default.")
         own = [
             getattr(each, name, None)
             for each in (objective, getattr(objective, "smooth", None))
@@ -96,7 +99,8 @@ def require_variation(layout: Layout, x: np.ndarray, smoothed: bool = False) -> 
     if len(x) < 2:
         raise ScoreMatchingError(
             f"{layout.label} has too few rows: one. Put independent rows on the first axis, inside a plate, and "
-            "keep that axis out of to_event and event_shape."
+            "keep that axis out of to_event and event_shape. For one observation of dependent values, use a "
+            "MarkovField, or an Unnormalized whose event_shape holds them all."
         )
     constant = np.flatnonzero((np.ptp(x, axis=0) == 0) & ~layout.support.discrete(layout.width))
     if len(constant) and not smoothed:
@@ -211,12 +215,18 @@ class Checks:
         for _ in range(3):
             # Entries on an edge are moved towards the deepest rows, so those stay.
             fixed = (rng.random(len(self.x)) < 0.5) | deepest
-            if moves(np.where(fixed[:, None], self.x, rng.permutation(self.x)), fixed):
+            if not moves(np.where(fixed[:, None], self.x, rng.permutation(self.x)), fixed):
+                continue
+            if isinstance(block, Nodes):
                 raise ScoreMatchingError(
-                    f"{block.label} has rows that are not independent: the density of one reads the others, as "
-                    "with a mean over rows, BatchNorm in training mode or a time series. Pass lagged values as "
-                    "covariates, or make each whole series one row."
+                    f"{block.label} has a term that reads other nodes than its own, as with a mean over them. Give "
+                    "each node and each edge a term of its own values, or write the whole density as an Unnormalized."
                 )
+            raise ScoreMatchingError(
+                f"{block.label} has rows that are not independent: the density of one reads the others, as with a "
+                "mean over rows, BatchNorm in training mode or a time series. Pass lagged values as covariates, or "
+                "write the series as a MarkovField."
+            )
         if block.is_partly_masked(run):
             refilled = np.where(backend.numpy(block.kept(run)), self.x, block.support.near(backend, self.x, rng))
             if moves(refilled, self.count > 0):

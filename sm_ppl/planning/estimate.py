@@ -9,10 +9,13 @@ from sm_ppl.backends.linalg import Columns, Spectrum
 from sm_ppl.errors import listed, warn
 from sm_ppl.estimation.newton import Tick
 from sm_ppl.estimation.sandwich import find_sandwich
+from sm_ppl.planning.fields.likelihood import FieldLikelihood
+from sm_ppl.planning.fields.priors import with_field_priors
 from sm_ppl.planning.likelihood import likelihood_peaks
 from sm_ppl.planning.maximum import checked_peak, degenerate, on_the_edge, peak_covariance
 from sm_ppl.planning.planner import Planner
-from sm_ppl.planning.posteriors import calibrated, confirm
+from sm_ppl.planning.posteriors import calibrated, confirm, pilot
+from sm_ppl.surrogates.base import Given
 from sm_ppl.surrogates.posterior import Posterior
 from sm_ppl.tracing.densities import flattened, unflattened
 from sm_ppl.tracing.program import Program
@@ -32,7 +35,19 @@ class Estimate(NamedTuple):
 def estimate(planner: Planner, tick: Tick) -> Estimate:
     """The likelihood's peak or the loss's minimum or, with priors or other likelihoods, a posterior's mode."""
     by_score = _calibrated_mode if planner.has_priors else _minimum
-    return planner.choose(lambda: _peak(planner, tick), lambda: by_score(planner, tick))
+    planner, verify = with_field_priors(planner, pilot)
+    by_likelihood = _field_peak if planner.structure.dependent else _peak
+    found = planner.choose(lambda: by_likelihood(planner, tick), lambda: by_score(planner, tick))
+    verify(found.point[None])
+    return found
+
+
+def _field_peak(planner: Planner, tick: Tick) -> Estimate:
+    """One field has no rows to take a sandwich over, so its errors are from the information."""
+    likelihood = FieldLikelihood(planner, tick)
+    point, spectrum = likelihood.peak()
+    root = spectrum.inverse_root
+    return _constrained(planner.program, point, root @ root.T, spectrum, Given.method, likelihood.description)
 
 
 def _peak(planner: Planner, tick: Tick) -> Estimate:

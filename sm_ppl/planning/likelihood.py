@@ -19,6 +19,7 @@ from sm_ppl.planning.planner import Planner
 from sm_ppl.planning.routes import find_routes
 from sm_ppl.shortcuts import Shortcut
 from sm_ppl.surrogates.likelihood import Likelihood
+from sm_ppl.tracing.fields import is_field
 from sm_ppl.tracing.leaves import find_leaves
 from sm_ppl.tracing.validation import require_finite_arguments
 
@@ -47,8 +48,9 @@ def likelihood_peaks(planner: Planner, tick: Tick, *, sampled: bool) -> Peaks:
 def _components(planner: Planner) -> Components:
     """Rules for the leaves of mixtures, of independent columns, and of priors with hyperparameters."""
     run, structure = planner.function.reader.run, planner.structure
+    fields = [name for name in structure.priors if is_field(run.sites[name])]  # The program normalizes these itself.
     leaves = [leaf for block in structure.blocks for leaf in leaves_of(run, block)]
-    leaves += [leaf for name in structure.priors for leaf in find_leaves(run, name) or []]
+    leaves += [leaf for name in structure.priors if name not in fields for leaf in find_leaves(run, name) or []]
     if leaves:
         planner.require_all_rows("the model has normalizers inside its sites")
     return Components([first_rule(leaf, run.values, len(leaf.owners), planner.rng) for leaf in leaves])

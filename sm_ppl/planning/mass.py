@@ -15,11 +15,13 @@ from sm_ppl.errors import ScoreMatchingError, Unreachable
 from sm_ppl.normalizers.routes import find_route
 from sm_ppl.normalizers.rules import Random, Sum
 from sm_ppl.planning.routes import MAX_DIMENSION
+from sm_ppl.samplers.fields.chains import FieldChains
+from sm_ppl.samplers.fields.target import POINT, FieldTarget
 from sm_ppl.samplers.tempering import TemperedChains, resample
 from sm_ppl.tracing.blocks import Block
 from sm_ppl.tracing.conditional import Conditional, density_of, some_rows
 from sm_ppl.tracing.densities import flattened, unflattened
-from sm_ppl.tracing.program import Run
+from sm_ppl.tracing.program import Program, Run
 
 MAX_MISPLACED = 0.2
 """The share of the mass that may lie to one side of where the rows put it."""
@@ -32,6 +34,7 @@ _PAIRS, _ROWS = 2048, 512
 _MAX_PARAMETERS = 2000
 _COMPONENTS = 3
 _RENEWALS = 4
+_FIELD_SWEEPS = 100
 
 
 class Unchecked(Exception):
@@ -70,6 +73,23 @@ def find_misplaced(run: Run, block: Block, rng: np.random.Generator, draws: np.n
     if not share:
         return None
     return f"{block.label} has a fitted density whose mass lies away from the rows: at least {share:.0%} is misplaced."
+
+
+def find_misplaced_field(program: Program, name: str, point: np.ndarray, rng: np.random.Generator) -> str | None:
+    """The same for a field: whether a chain that starts at the data drifts away from its mean or its spread."""
+    target = FieldTarget.of_points(program, name)
+    chains = FieldChains(target, rng)
+    if chains.improper({POINT: point[None]})[0]:
+        return f"{target.label} has a fitted density that cannot be normalized."
+    chains.place({POINT: point[None]})
+    chains.burn(_FIELD_SWEEPS)
+    ours, drawn = (np.c_[np.cos(x), np.sin(x)] if target.periodic else x for x in (target.data, chains.states[0]))
+    # One draw shows nothing of a small field.
+    most = _MAX_GAP + 10 * _SIGNIFICANCE / np.sqrt(len(ours))
+    gap = (np.hypot(drawn.mean(0) - ours.mean(0), drawn.std(0) - ours.std(0)) / (ours.std(0) + 1e-300)).max()
+    if gap < most:
+        return None
+    return f"{target.label} has a fitted density whose mass lies away from the data, by {gap:.1f} standard deviations."
 
 
 def _from_nodes(density: Conditional, count: int, rng: np.random.Generator) -> np.ndarray | None:

@@ -12,12 +12,13 @@ from sm_ppl.data.batches import MAX_HELD_NUMBERS, Data
 from sm_ppl.errors import ScoreMatchingError, Unreachable, require_choice, warn
 from sm_ppl.estimation.dependence import Clusters, Independent, row_units
 from sm_ppl.estimation.function import EstimatingFunction
+from sm_ppl.estimation.neighbours import Neighbours
 from sm_ppl.estimation.newton import Minimum, Tick
 from sm_ppl.estimation.reduction import LinearTerm, linear_terms, reduce_terms
 from sm_ppl.objectives import Denoising
 from sm_ppl.planning.checks import Checks, make_terms, require_scorable
 from sm_ppl.planning.identification import checked_minimum
-from sm_ppl.planning.mass import Unchecked, find_misplaced
+from sm_ppl.planning.mass import Unchecked, find_misplaced, find_misplaced_field
 from sm_ppl.planning.options import Options, generator
 from sm_ppl.planning.peaks import Peaks
 from sm_ppl.planning.smoothness import require_gradient
@@ -99,7 +100,12 @@ class Planner:
     ) -> None:
         self.program, self.options, self.data, self._bind, self.kept = program, options, data, bind, kept
         self.backend, self.plan, self.rng = program.backend, program.backend.plan, generator(options.seed)
-        self.structure = find_structure(program, *options.selection)
+        self.structure = find_structure(program, *options.selection, fitting=True)
+        if self.structure.dependent:
+            self.require_all_rows("a field is one observation")
+            self.plan.dropped.pop(Shortcut.BATCHES, None)
+        if options.clusters is not None:
+            self.structure.require_rows("clusters=", "Leave it out: the graph says which values are dependent.")
         if self.structure.needs_likelihood:
             self.require_all_rows(self.structure.needs_likelihood)
         if any(block.moves for block in self.structure.blocks):
@@ -107,6 +113,12 @@ class Planner:
         self.checks: list[Checks] = []
         by_likelihood = "refine=True asks for it" if options.refine is True else "Z is within reach"
         self.reason: str = self.structure.needs_likelihood or options.asks_for_score_matching or by_likelihood
+
+    def with_program(self, program: Program) -> "Planner":
+        """A fresh planner for the same model, which goes on with this one's random numbers."""
+        other = Planner(program, self.options, kept=self.kept)
+        other.rng = self.rng
+        return other
 
     @cached_property
     def whole(self) -> Program | None:
@@ -139,6 +151,8 @@ class Planner:
             )
         terms, reader = make_terms(run, self.structure, self.options, data, self.kept)
         self.checks = [Checks(term, point) for term in terms]
+        if self.structure.dependent:
+            return EstimatingFunction(linear_terms(terms), reader, Neighbours(reader))
         dependence = Independent(reader) if clusters is None else Clusters(reader, clusters)
         held = reader.over(Data(self.backend))
         pilot = EstimatingFunction(linear_terms(terms), held, Independent(held) if self.data else dependence)
@@ -236,6 +250,13 @@ class Planner:
             raise Failed(Shortcut.BATCHES, reason)
 
     def _misplaced(self, point: np.ndarray) -> str | None:
+        if self.structure.dependent:
+            if self.options.asks_for_score_matching:
+                raise Unchecked("that takes draws of the whole field")
+            names = [block.parts[0].name for block in self.structure.blocks]
+            return next(
+                filter(None, (find_misplaced_field(self.program, name, point, self.rng) for name in names)), None
+            )
         run = self.program.at(self.backend.array(point))
         if flaw := find_flaw(run, self.structure):
             if self.options.asks_for_score_matching:

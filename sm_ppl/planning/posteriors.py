@@ -1,14 +1,17 @@
 """Posteriors, by the likelihood or else by calibrated score matching."""
 
+import warnings
 from typing import NamedTuple
 
 import numpy as np
 from scipy import stats
 
-from sm_ppl.errors import ScoreMatchingError, Uncalibrated
+from sm_ppl.errors import ScoreMatchingError, ScoreMatchingWarning, Uncalibrated
 from sm_ppl.estimation.minimum import pilot_is_typical
 from sm_ppl.estimation.newton import Tick
 from sm_ppl.estimation.sandwich import find_sandwich
+from sm_ppl.planning.fields.likelihood import PILOT, FieldLikelihood
+from sm_ppl.planning.fields.priors import is_ordinary, sample_ordinary, with_field_priors
 from sm_ppl.planning.likelihood import likelihood_peaks
 from sm_ppl.planning.planner import Planner
 from sm_ppl.planning.sampling import for_host, sample_peaks
@@ -20,6 +23,7 @@ from sm_ppl.surrogates.base import Surrogate, Tempered
 from sm_ppl.surrogates.likelihood import Likelihood
 from sm_ppl.surrogates.matched import require_hosts_coordinates
 from sm_ppl.surrogates.posterior import OVERDISPERSION, Posterior
+from sm_ppl.surrogates.stand_ins import Flat
 from sm_ppl.tracing.draws import notable
 
 _LAPLACE_DRAWS = 4
@@ -37,8 +41,27 @@ class Sampled(NamedTuple):
 
 
 def sample(planner: Planner, settings: Sampling) -> Sampled:
+    planner, verify = with_field_priors(planner, pilot)
+    found = _sample(planner, settings)
+    verify(found.draws.positions.reshape(-1, len(planner.program.start)))
+    return found
+
+
+def pilot(planner: Planner) -> Draws:
+    """A short run, for a planner whose latent fields are normalized. Only the final one warns."""
+    with warnings.catch_warnings(action="ignore", category=ScoreMatchingWarning):
+        return _sample(planner, PILOT).draws
+
+
+def _sample(planner: Planner, settings: Sampling) -> Sampled:
+    if is_ordinary(planner):
+        return Sampled(sample_ordinary(planner, settings), Likelihood.method, "Likelihood")
+
     def by_likelihood() -> Sampled:
         with progress_bar(settings.progress, "mode") as bar:
+            if planner.structure.dependent:
+                likelihood = FieldLikelihood(planner, lambda _: bar.update())
+                return Sampled(likelihood.sample(settings), Likelihood.method, likelihood.description)
             peaks = likelihood_peaks(planner, lambda _: bar.update(), sampled=True)
         draws, checked = sample_peaks(peaks, settings, planner.reason)
         planner.verify(checked[:7], peaks)
@@ -61,8 +84,15 @@ def sample(planner: Planner, settings: Sampling) -> Sampled:
 def settled(planner: Planner, tick: Tick) -> Surrogate:
     """A surrogate that is verified across the Laplace approximation, for inference that the host will run itself."""
     require_hosts_coordinates(planner.program)
+    planner, verify = with_field_priors(planner, pilot)
+    # Where the host will go is not known, so a closed form has to hold far and wide.
+    verify(np.array([planner.program.near(planner.program.start, seed, 3) for seed in range(8)]), False)
+    if is_ordinary(planner):
+        return Flat(planner.program)
 
     def by_likelihood() -> Surrogate:
+        if planner.structure.dependent:
+            return FieldLikelihood(planner, tick).surrogate()
         peaks = likelihood_peaks(planner, tick, sampled=True)
         surrogate, mode = for_host(peaks, planner.reason), peaks.modes[0]
         planner.verify(np.r_[[mode.centre], peaks.posterior.spread(mode, _LAPLACE_DRAWS, 1, planner.rng)], peaks)

@@ -11,9 +11,11 @@ from sm_ppl.backends import Array, Arrays
 from sm_ppl.errors import ScoreMatchingError, require_room
 from sm_ppl.normalizers.seen import with_normalized_leaves
 from sm_ppl.planning.drawing import draw_rows, notable_values
+from sm_ppl.planning.fields.drawing import draw_fields
 from sm_ppl.tracing.blocks import Block
 from sm_ppl.tracing.conditional import Conditional
 from sm_ppl.tracing.draws import map_draws
+from sm_ppl.tracing.fields import Dependent, is_field
 from sm_ppl.tracing.incomplete import MAX_STATES, Gaps, tiers
 from sm_ppl.tracing.leaves import Leaf, find_leaves
 from sm_ppl.tracing.program import Program, Run
@@ -39,7 +41,9 @@ class Predictive:
         sites = [site for site in run.sites.values() if site.kind == "observed" or site.name in {*blocks, *resampled}]
         self._require_room([site.value for site in sites if site.kind != "factor"])
         for site in sites:
-            if site.name not in blocks:
+            if is_field(site) or (site.name in blocks and isinstance(blocks[site.name], Dependent)):
+                known[site.name] = draw_fields(self.program, site.name, known, self.rng, self.progress)
+            elif site.name not in blocks:
                 known[site.name] = self._of_site(site.name, known)
             elif blocks[site.name].parts[0].name not in known:
                 known |= self._of_block(blocks[site.name], known)
@@ -50,6 +54,10 @@ class Predictive:
         run, backend, found = self.program.run({}), self.program.backend, dict[str, np.ndarray]()
         self._require_room([site.value for site in run.of_kind("observed")])
         for block in self.structure.blocks:
+            if isinstance(block, Dependent) and block.marginal:
+                name = block.parts[0].name
+                found[name] = draw_fields(self.program, name, self.draws, self.rng, self.progress, gaps_only=True)
+                continue
             x, gaps, shape = backend.numpy(block.data(run)), block.gaps(run), (self._count, *block.row_shape(run))
             rows = np.repeat(x[None], self._count, 0)
             if block.marginal:
@@ -99,7 +107,7 @@ class Predictive:
 
     def _of_site(self, name: str, known: Arrays) -> np.ndarray:
         """By the host's own sampler, once any unnormalized distributions in the site have been drawn from."""
-        program, backend, known = self.program, self.program.backend, dict(known)
+        program, backend = self.program, self.program.backend
         run, drawn = program.run(notable_values(backend, known)[0]), {}
         if run.sites[name].flat:
             raise ScoreMatchingError(f"Site '{name}' has an improper prior, which cannot be drawn from.")
@@ -137,6 +145,6 @@ class Predictive:
 
 def _is_joint(run: Run, block: Block) -> bool:
     """Whether its rows need chains of their own, as against the host's sampler."""
-    if block.factors or block.overrides:
+    if block.factors or block.overrides or isinstance(block, Dependent):
         return True
     return bool(run.sites[block.parts[0].name].leaves) and not block.normalized_in_parts(run)

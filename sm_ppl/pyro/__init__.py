@@ -17,15 +17,18 @@ from sm_ppl.objectives import (
     Sliced,
 )
 from sm_ppl.pyro.distributions import (
+    Autologistic,
     Bingham,
     Censored,
     ConwayMaxwellPoisson,
     ExponentialFamily,
     FisherBingham,
     Ising,
+    MarkovField,
     PairwisePower,
     PolynomialInteraction,
     Potts,
+    PottsField,
     TorusGraph,
     TruncatedMultivariateNormal,
     Unnormalized,
@@ -63,6 +66,7 @@ sample_predictive = _verbs.sample_predictive
 score_matched = _verbs.score_matched
 
 __all__ = [
+    "Autologistic",
     "Bingham",
     "Censored",
     "ConwayMaxwellPoisson",
@@ -76,9 +80,11 @@ __all__ = [
     "Fit",
     "Graph",
     "Ising",
+    "MarkovField",
     "PairwisePower",
     "PolynomialInteraction",
     "Potts",
+    "PottsField",
     "PseudoLikelihood",
     "RatioMatching",
     "ScoreMLP",

@@ -41,18 +41,19 @@ class Space:
     def rows(self, positions: np.ndarray) -> np.ndarray:
         if isinstance(self.support, Real):
             return positions
-        return self.backend.on_numpy(self.backend.compile(lambda *parts: self._row(*parts)[0]))(*self.split(positions))
+        return self.backend.on_numpy(self.backend.compile(lambda *parts: self.row(*parts)[0]))(*self.split(positions))
 
     def lift(self, log_density: Function) -> Function:
         """From ``log_density(rows, context)`` to a function of ``(free, discrete, context)``."""
 
         def lifted(free: Array, discrete: Array, context: Any) -> Array:
-            x, log_jacobian = self._row(free, discrete)
+            x, log_jacobian = self.row(free, discrete)
             return log_density(x, context) + log_jacobian
 
         return lifted
 
-    def _row(self, free: Array, discrete: Array) -> tuple[Array, Array]:
+    def row(self, free: Array, discrete: Array) -> tuple[Array, Array]:
+        """The row at a position, and the log Jacobian."""
         if not self.free:
             return discrete, 0.0
         x, log_jacobian = self.smooth.from_free(self.backend, free)

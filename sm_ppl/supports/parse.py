@@ -62,6 +62,8 @@ def parse_support(backend: Backend, constraint: Any, event_shape: tuple[int, ...
         raise ScoreMatchingError(
             f"the support {constraint} holds no more than one value. Widen it, or drop the column."
         )
+    if (lower == lower[0]).all() and (upper == upper[0]).all():
+        return between(lower[0], upper[0], constraint.is_discrete)
     return Product.of([between(a, b, constraint.is_discrete) for a, b in zip(lower, upper, strict=True)], [1] * width)
 
 

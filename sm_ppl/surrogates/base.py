@@ -1,13 +1,15 @@
-"""The contract of a surrogate, and the simplest one."""
+"""The contract of a surrogate, and the simplest ones."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from sm_ppl.backends import Array
 from sm_ppl.estimation.function import EstimatingFunction
-from sm_ppl.tracing.program import Run
+from sm_ppl.tracing.program import Program, Run
 
 
 class Surrogate(ABC):
@@ -37,9 +39,14 @@ class Surrogate(ABC):
     faint = np.zeros(1, bool)
     is_whole = True
 
+    @cached_property
+    def program(self) -> Program:
+        """That of `function`, which one that has no rows lacks."""
+        return self.function.program
+
     @abstractmethod
     def energy(self, run: Run) -> Array:
-        """Its value for a run of the estimating function's program."""
+        """Its value for a run of `program`."""
 
     def expansion(self, point: np.ndarray) -> tuple[Any, ...]:
         """What `expanded` needs of a point."""
@@ -66,3 +73,15 @@ class Tempered(Surrogate):
 
     def energy(self, run: Run) -> Array:
         return self.weight * self.function.total(run, self.function.reader.held)
+
+
+class Given(Surrogate):
+    """A negative log likelihood that is at hand as a function of a run."""
+
+    method = "likelihood"
+
+    def __init__(self, program: Program, of_run: Callable[[Run], Array], start: np.ndarray, cost: int = 0) -> None:
+        self.program, self.of_run, self.start, self.cost = program, of_run, start, cost
+
+    def energy(self, run: Run) -> Array:
+        return self.of_run(run)

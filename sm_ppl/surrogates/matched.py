@@ -115,7 +115,7 @@ class Calibrated(Matched):
     @cached_property
     def _energy(self) -> Function:
         def energy(values: Values) -> Array:
-            run = self.surrogate.function.program.run(values)
+            run = self.surrogate.program.run(values)
             return self.surrogate.energy(run) - log_priors(run)
 
         return self.program.backend.in_float64(energy)

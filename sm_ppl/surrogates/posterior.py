@@ -44,7 +44,7 @@ class Posterior:
 
     def __init__(self, structure: Structure, surrogate: Surrogate, *, jacobian: bool) -> None:
         self.structure, self.surrogate, self.jacobian = structure, surrogate, jacobian
-        self.program, backend = surrogate.function.program, surrogate.function.backend
+        self.program, backend = surrogate.program, surrogate.program.backend
         self.cost = surrogate.cost + len(self.program.start)
         self._both = backend.on_numpy(backend.compile(backend.value_and_grad(self.potential)))
         expanded = hessian(backend, self.potential, surrogate.expanded_cost + len(self.program.start))
@@ -162,7 +162,7 @@ class Posterior:
             found.append(centre + next((each for each in offsets if self.value(centre + each) < limit), 0))
         return np.reshape(found, (count, len(centre)))
 
-    def sample(self, start: np.ndarray, root: np.ndarray, settings: Sampling, rng: np.random.Generator) -> Draws:
+    def sample(self, start: np.ndarray, root: np.ndarray | None, settings: Sampling, rng: np.random.Generator) -> Draws:
         return sample_potential(self, self.potential, start, root, settings, rng)
 
     def _root(self, curvature: np.ndarray, is_mode: bool) -> np.ndarray:
@@ -186,7 +186,7 @@ def sample_potential(
     posterior: Posterior,
     potential: Function,
     start: np.ndarray,
-    root: np.ndarray,
+    root: np.ndarray | None,
     settings: Sampling,
     rng: np.random.Generator,
 ) -> Draws:
@@ -198,4 +198,5 @@ def sample_potential(
             return -backend.xp.reshape(potential(points[0, 0]), (1, 1))
         return -backend.vmap(potential)(points[:, 0])[:, None]
 
-    return run_chains(posterior.program.host, Real(), log_density, start[:, None], settings, rng, root[None])
+    roots = None if root is None else root[None]
+    return run_chains(posterior.program.host, Real(), log_density, start[:, None], settings, rng, roots)

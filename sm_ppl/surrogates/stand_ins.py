@@ -11,7 +11,7 @@ from sm_ppl.surrogates.base import Surrogate
 from sm_ppl.surrogates.likelihood import Likelihood
 from sm_ppl.surrogates.posterior import Laplace, Posterior
 from sm_ppl.tracing.incomplete import Incomplete
-from sm_ppl.tracing.program import Run
+from sm_ppl.tracing.program import Program, Run
 
 MAX_SHIFT = 0.1
 """How far a stand-in may move a posterior's mean, its standard deviation or an interval, in standard deviations."""
@@ -33,11 +33,11 @@ _FLOOR = 30
 class Flat(Surrogate):
     """No likelihood at all, so that its posterior is the rest of the model."""
 
-    def __init__(self, like: Surrogate) -> None:
-        self.function, self.start, self.cost = like.function, like.start, 0
+    def __init__(self, program: Program) -> None:
+        self.program, self.start, self.cost = program, program.start, 0
 
     def energy(self, run: Run) -> Array:
-        return 0 * run.point[0]
+        return 0 * self.program.backend.xp.sum(next(iter(run.values.values())))
 
 
 class Quadratic(Surrogate):
@@ -47,9 +47,9 @@ class Quadratic(Surrogate):
 
     def __init__(self, like: Surrogate, rough: Surrogate | None, centre: np.ndarray, *terms: np.ndarray) -> None:
         """`terms` are the gradient and the Hessian at `centre`."""
-        self.function, self.rough, self.start = like.function, rough, centre
+        self.program, self.rough, self.start = like.program, rough, centre
         self.cost = (rough.cost if rough else 0) + len(centre) ** 2 // 8
-        self._arrays = list(map(self.function.backend.array, (centre, *terms)))
+        self._arrays = list(map(self.program.backend.array, (centre, *terms)))
 
     def energy(self, run: Run) -> Array:
         offset = run.program.point_of(run) - self._arrays[0]
@@ -68,7 +68,7 @@ class StandIn:
 
     def __init__(self, exact: Posterior, rough: Likelihood | None, laplace: Laplace, rng: np.random.Generator) -> None:
         self.exact, like, centre, self.shift = exact, exact.surrogate, laplace.centre, np.inf
-        self.centre, self._plain = centre, Posterior(exact.structure, rough or Flat(like), jacobian=True)
+        self.centre, self._plain = centre, Posterior(exact.structure, rough or Flat(like.program), jacobian=True)
         # The mean over opposite pairs takes in the shift that a skew would give the posterior.
         points = exact.spread(laplace, _PAIRS if like.is_whole else 0, 1, rng)
         gaps = [
@@ -179,9 +179,9 @@ class Enveloped(Surrogate):
     method = Likelihood.method
 
     def __init__(self, inner: Surrogate, laplace: Laplace) -> None:
-        self.inner, self.function, self.start, self.cost = inner, inner.function, laplace.centre, inner.cost
-        backend, whiten = self.function.backend, np.linalg.inv(laplace.root)
-        both = backend.compile(backend.value_and_grad(lambda point: inner.energy(inner.function.program.at(point))))
+        self.inner, self.program, self.start, self.cost = inner, inner.program, laplace.centre, inner.cost
+        backend, whiten = self.program.backend, np.linalg.inv(laplace.root)
+        both = backend.compile(backend.value_and_grad(lambda point: inner.energy(inner.program.at(point))))
         value, gradient = backend.on_numpy(both)(laplace.centre)
         self._bowl = Quadratic(inner, None, laplace.centre, gradient, whiten.T @ whiten)
         self._level = backend.array([value, _FLOOR + len(gradient)])
@@ -189,4 +189,4 @@ class Enveloped(Surrogate):
     def energy(self, run: Run) -> Array:
         # From the peak's level, so that a caller in single precision keeps the digits that matter.
         both = [self.inner.energy(run) - self._level[0], self._bowl.energy(run) + self._level[1]]
-        return -self.function.backend.logsumexp(-self.function.backend.xp.stack(both))
+        return -self.program.backend.logsumexp(-self.program.backend.xp.stack(both))

@@ -59,7 +59,8 @@ class Coordinates:
     def log_gauge(self, free: Array) -> Any:
         """What of the above a mode needs too: it fixes a direction's radius, and keeps a point in its region."""
         pieces = self.support.free_pieces if self.support else []
-        kept = [(piece, place) for piece, place in pieces if isinstance(piece, Circular | Region | Sphere)]
+        kinds = Circular | Region | Sphere
+        kept = [(piece, place) for piece, place in pieces if isinstance(getattr(piece, "node", piece), kinds)]
         return sum(self.backend.xp.sum(piece.from_free(self.backend, free[:, place])[1]) for piece, place in kept)
 
 

@@ -19,7 +19,7 @@ _RUNS_USER_CODE = re.compile(
     "|".join(
         [
             r".*:(Arguments\.call|Site\.permitting|Region\.evaluate|Potential\.__call__\.<locals>\.log_density)$",
-            r"sm_ppl\.(families\.|densities\.(unnormalized|architectures))",
+            r"sm_ppl\.(families\.|densities\.(unnormalized|architectures|field))",
             r"sm_ppl\.pyro\.host:.*find_late_params",
             r"sm_ppl\.backends.*:(open_module|\w+\.evaluate$|\w+\.vjp)",
         ]

@@ -81,6 +81,8 @@ class Program:
         For some coordinates, the interval that the data confines them to. A point's own are free on that.
     normalize : callable or None
         Adds to the values of a run the normalizers of a mixture's components, where a caller does not.
+    masses : dict
+        For each latent field that is normalized, its log normalizer as a function of a run.
     """
 
     host: Host
@@ -94,6 +96,7 @@ class Program:
     gaps: frozenset[str] | None = None
     walls: Mapping[int, Box] = field(default_factory=dict)
     normalize: Callable[[Mapping[str, Array]], Mapping[str, Array]] | None = None
+    masses: Mapping[str, Callable[["Run"], Array]] = field(default_factory=dict)
 
     @classmethod
     def bind(
@@ -153,7 +156,7 @@ class Program:
 
     def holding(self, values: Mapping[str, Array]) -> "Program":
         """The same program with nothing to estimate."""
-        return replace(self, held={**self.held, **values}, parameters=(), start=np.zeros(0), walls={})
+        return replace(self, held={**self.held, **values}, parameters=(), start=np.zeros(0), walls={}, masses={})
 
     def at(self, point: Array) -> Run:
         """Run at an unconstrained point. A site's support may depend on the sites before it."""
@@ -166,7 +169,7 @@ class Program:
 
         def choose(site: Site) -> Array:
             if site.name in parameters and site.name not in values:
-                parameter, transform = parameters[site.name], self._transform(site)
+                parameter, transform = parameters[site.name], self.transform(site)
                 free = xp.reshape(point[parameter.place], parameter.free_shape)
                 values[site.name] = transform(free)
                 if parameter.latent and parameter.constrained:
@@ -189,7 +192,7 @@ class Program:
         """Undo `at`."""
         if run.point is not None:
             return run.point
-        free = [self._transform(run.sites[p.name]).inv(run.values[p.name]) for p in self.parameters]
+        free = [self.transform(run.sites[p.name]).inv(run.values[p.name]) for p in self.parameters]
         return self.backend.xp.concat([each.reshape(-1) for each in free])
 
     def probe(self, seed: int) -> Run:
@@ -214,7 +217,7 @@ class Program:
         """Flags the coordinates that have `walls`."""
         return np.isin(np.arange(len(self.start)), list(self.walls))
 
-    def explaining(self, what: str) -> AbstractContextManager[None]:
+    def explaining(self, what: str | None) -> AbstractContextManager[None]:
         """Raise a failure of the user's code as a `ModelError`. The library's own bugs pass as they are."""
         return explaining(what, self.arguments)
 
@@ -232,7 +235,10 @@ class Program:
             return value
 
         arguments = self.arguments.with_arrays(arrays or {})
-        return self.host.run(lambda: arguments.call(self.model), observe, self.trees, seed)
+        sites = self.host.run(lambda: arguments.call(self.model), observe, self.trees, seed)
+        for name, mass in self.masses.items():
+            sites[name].of_leaf(0).log_mass = mass(Run(self, {}, sites))
+        return sites
 
     def _value(self, site: Site, known: Mapping[str, Array]) -> Array:
         if site.name in known:
@@ -250,7 +256,8 @@ class Program:
         discrete = not site.unnormalized and site.distribution.support.is_discrete
         return self.backend.array(value) if discrete else self.backend.floating(self.backend.array(value))
 
-    def _transform(self, site: Site) -> Any:
+    def transform(self, site: Site) -> Any:
+        """From a site's unconstrained coordinates to its value."""
         if site.kind == "latent" and site.constraint.is_discrete:
             raise ScoreMatchingError(_discrete_latent(site))
         if site.kind == "latent" and site.leaves and not has_hosts_coordinates(self.backend, site):
@@ -287,7 +294,7 @@ class Program:
                 site.leaves and site.support(backend, site.event_shape).discrete(prod(site.event_shape)).any()
             ):
                 raise ScoreMatchingError(f"site '{site.name}' is unnormalized but has no data. Pass it with obs=.")
-            transform, given = self._transform(site), init.get(site.name, site.value)
+            transform, given = self.transform(site), init.get(site.name, site.value)
             given = typical_value(backend, site) if given is None and site.leaves else given
             free = _central(backend, site, transform) if given is None else transform.inv(self._given(site, given))
             starts.append(backend.numpy(free).ravel())

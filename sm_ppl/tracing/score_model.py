@@ -17,6 +17,7 @@ from sm_ppl.densities.base import Part
 from sm_ppl.errors import ScoreMatchingError, listed
 from sm_ppl.tracing.blocks import Block
 from sm_ppl.tracing.conditional import Conditional
+from sm_ppl.tracing.fields import Dependent
 from sm_ppl.tracing.host import Host
 from sm_ppl.tracing.program import Run
 
@@ -194,6 +195,7 @@ class Fitted(ScoreModel):
     def __init__(self, run: Run, block: Block, columns: Mapping[str, list[str]], unchecked: bool = False) -> None:
         """`columns` names each site's columns, where known. With `unchecked`, no fit has compared it with its rows."""
         super().__init__(run.program.host)
+        block = block.as_rows(run) if isinstance(block, Dependent) else block
         self._run, self._block, self.unchecked = run, block, unchecked
         known = {part.name: columns[part.name] for part in block.parts if part.name in columns}
         names = {f"x[{site!r}]": each for site, each in known.items()}

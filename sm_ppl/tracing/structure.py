@@ -13,6 +13,7 @@ from sm_ppl.errors import ModelError, ScoreMatchingError, listed
 from sm_ppl.supports import Real
 from sm_ppl.tracing.blocks import Block
 from sm_ppl.tracing.bounds import require_same_bounds, with_supports
+from sm_ppl.tracing.fields import Dependent, Nodes, dependent_block, is_dependent, is_field, local_support
 from sm_ppl.tracing.leaves import has_leaves_by_row
 from sm_ppl.tracing.partial import with_censoring, with_gaps
 from sm_ppl.tracing.priors import varying_priors
@@ -51,6 +52,18 @@ class Structure:
     priors: tuple[str, ...] = ()
     needs_likelihood: str | None = None
 
+    @property
+    def dependent(self) -> bool:
+        """Whether its blocks are fields or single observations. Then none has independent rows."""
+        return any(isinstance(block, Dependent) for block in self.blocks)
+
+    def require_rows(self, what: str, remedy: str) -> None:
+        if self.dependent:
+            raise ScoreMatchingError(
+                f"{self.blocks[0].label} is a field or a single observation, whose values are dependent, but {what} "
+                f"needs independent rows. {remedy}"
+            )
+
     def describe(self) -> str:
         parts = [(part, block.frame) for block in self.blocks for part in block.parts]
         return ", ".join(f"{part.name} in {_VARYING if frame else part.support}" for part, frame in parts)
@@ -70,7 +83,10 @@ class Structure:
                         f"The factor {listed(sorted(late))} depends on '{part.name}' at the answer, but not at the "
                         "start. Start where it does with init=, or add it to the log density."
                     )
-            require_same_bounds(run, block)
+            if isinstance(block, Dependent):
+                local_support(run, block.parts[0].name, run.program.probe(0))
+            else:
+                require_same_bounds(run, block)
 
     def log_rest(self, run: Run) -> Array:
         """The log density of all else: priors, ordinary likelihoods and other factors."""
@@ -80,9 +96,14 @@ class Structure:
 
 
 def find_structure(
-    program: Program, sites: Names = None, data: Names = None, support: Any = None, also: str | None = None
+    program: Program,
+    sites: Names = None,
+    data: Names = None,
+    support: Any = None,
+    also: str | None = None,
+    fitting: bool = False,
 ) -> Structure:
-    """`also` names an observed site to score beside the default ones."""
+    """`also` names an observed site to score beside the default ones. `fitting` is as for `is_dependent`."""
     run = program.probe(0)
     arguments = _as_list(data)
     require_known("data", arguments, list(program.arguments.arrays))
@@ -111,7 +132,15 @@ def find_structure(
             groups.remove(group)
             parts, factors = group[0] + parts, group[1] | factors
         groups.append((parts, factors))
-    blocks = tuple(_block(run, parts, sorted(factors), support) for parts, factors in groups)
+    blocks = tuple(_block(run, parts, sorted(factors), support, fitting) for parts, factors in groups)
+    if len({isinstance(block, Dependent) for block in blocks}) > 1:
+        raise ScoreMatchingError(
+            f"Site {listed([block.parts[0].name for block in blocks])} mix a field or a single observation with "
+            "unnormalized rows, which cannot be fitted together. Fit them apart, or write the rows as a MarkovField "
+            "without edges."
+        )
+    if any(block.marginal and isinstance(block, Dependent) for block in blocks):
+        _require_unread(run, blocks)
     replaced = {name for block in blocks for name in block.terms}
     priors = varying_priors(run)
     replaced |= _normalizers(run, blocks, replaced) if blocks else set()
@@ -121,6 +150,9 @@ def find_structure(
 def _needs_likelihood(run: Run, blocks: tuple[Block, ...], priors: tuple[str, ...]) -> str | None:
     for block in blocks:
         causes = {
+            "is one observation without a graph, whose terms a MarkovField would give": (
+                isinstance(block, Dependent) and not isinstance(block, Nodes)
+            ),
             "has missing cells, which must be integrated out": block.marginal,
             "has censored values, which stand for the mass of a tail": block.censored,
             "has bounds that depend on parameters, which the score cannot see": block.moves,
@@ -131,6 +163,21 @@ def _needs_likelihood(run: Run, blocks: tuple[Block, ...], priors: tuple[str, ..
         if cause := next((cause for cause, holds in causes.items() if holds), None):
             return f"{block.label.lower()} {cause}"
     return f"the prior of {listed(list(priors))} has a normalizer that depends on other parameters" if priors else None
+
+
+def _require_unread(run: Run, blocks: tuple[Block, ...]) -> None:
+    """No other site may depend on the missing nodes of a field."""
+    for block in [block for block in blocks if block.marginal]:
+        part, shape = block.parts[0], run.sites[block.parts[0].name].value.shape
+        x, gaps = block.filled, block.gaps(run)
+        other = np.where(gaps, block.support.near(run.program.backend, x, np.random.default_rng(0)), x)
+        values = [run.program.backend.array(each.reshape(shape)) for each in (x, other)]
+        runs = [run.program.run(run.values, {part.name: v}, part.argument and {part.argument: v}) for v in values]
+        if readers := _changed(*runs, "observed", "latent", "factor") - {part.name}:
+            raise ScoreMatchingError(
+                f"Site {listed(sorted(readers))} depends on missing values of {block.label.lower()}. Give them one "
+                "joint density, as a field whose nodes have a column for each."
+            )
 
 
 def _as_list(names: Names) -> list[str]:
@@ -212,6 +259,11 @@ def _require_shape(site: Site) -> None:
         for axis, (size, have) in enumerate(zip(site.shape[::-1], shape[::-1], strict=False))
     )
     extra = site.plates and len(shape) - len(event) > max(-plate.dim for plate in site.plates)
+    if not fits and is_field(site):
+        raise ScoreMatchingError(
+            f"Site '{site.name}' has data of shape {shape}, but its plates and its graph call for shape {site.shape}. "
+            "Flatten a lattice in the order of the graph's nodes, and pass size= if the last nodes have no edges."
+        )
     if not fits or (extra and len(shape) > len(site.shape)):
         raise ScoreMatchingError(
             f"Site '{site.name}' has data of shape {shape}, but its plates and event_shape {event} call for "
@@ -251,7 +303,7 @@ def _factors_of(run: Run, part: Part) -> set[str]:
     return factors
 
 
-def _block(run: Run, drafts: list[Part], factors: list[str], support: Any) -> Block:
+def _block(run: Run, drafts: list[Part], factors: list[str], support: Any, fitting: bool) -> Block:
     arrays = run.program.arguments.arrays
     shapes = {p.name: tuple((run.sites[p.name].value if p.is_site else arrays[p.name]).shape) for p in drafts}
     label, first = f"Site {listed(list(shapes))}", next(iter(shapes.values()))
@@ -261,6 +313,10 @@ def _block(run: Run, drafts: list[Part], factors: list[str], support: Any) -> Bl
             f"{label} has no density: no factor depends on it. Compute the factor from the value that sample "
             "returns, or from the argument that data= names."
         )
+    if whole := next(
+        (p for p in drafts if p.is_site and is_dependent(run.sites[p.name], fitting and not factors)), None
+    ):
+        return dependent_block(run, whole, factors, support.get(whole.name) if isinstance(support, dict) else support)
     batches = [_row_axes(site, shapes[site.name][: len(shapes[site.name]) - len(site.event_shape)]) for site in sites]
     batches += [_row_axes(run.sites[name], _factor_shape(run.sites[name], first)) for name in factors]
     rows = min((batch for batch in batches if batch), key=len, default=first[:1])

@@ -26,7 +26,7 @@ def require_normalizable(density: Conditional) -> None:
 
 def find_flaw(run: Run, structure: Structure) -> str | None:
     """A sentence on the first block whose density cannot be normalized, if any."""
-    for block in structure.blocks:
+    for block in () if structure.dependent else structure.blocks:
         # A mixture's components were normalized to fit it.
         density = (
             None if _is_compact(block) or any(run.sites[name].mixes for name in block.terms) else density_of(run, block)

@@ -1,0 +1,1 @@
+"""log Z of a whole field or a single observation, as a function of the parameters."""

@@ -1,0 +1,151 @@
+"""The gradient of the log density in the parameters, at draws. Its mean is the gradient of log Z."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import softmax
+
+from sm_ppl.backends import Array, Values
+from sm_ppl.backends.linalg import Spectrum
+from sm_ppl.samplers.fields.chains import MAX_THINNING, WINDOW, FieldChains
+from sm_ppl.samplers.fields.target import POINT, FieldTarget
+from sm_ppl.tracing.program import Program
+
+_ROUNDING = 1e-11
+"""The share of a score that is left of a difference which cancels."""
+
+_LEAST_SEEN = 0.02
+"""The least share of the complete data's information that the seen values are taken to hold in any direction."""
+
+
+class Scores(NamedTuple):
+    """Of shape (records, chains, parameters), and less the score of the data as it is filled in.
+
+    Attributes
+    ----------
+    free, seen : ndarray
+        At draws of the whole value, and of only its gaps. The means differ by the gradient of the log likelihood.
+    """
+
+    free: np.ndarray
+    seen: np.ndarray
+
+    def joined(self, other: "Scores") -> "Scores":
+        return Scores(*map(np.concatenate, zip(self, other, strict=True)))
+
+    @property
+    def by_chain(self) -> np.ndarray:
+        """Each chain's estimate of the gradient of the negative log likelihood."""
+        return (self.free - self.seen).mean(0)
+
+    def moments(self, step: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
+        """That gradient and the information, a `step` away from where all chains are (Geyer and Thompson, 1992).
+
+        The last value is the share of the draws that still count there.
+        """
+        means, covariances, shares = [], [], []
+        for each in (table.reshape(-1, len(step)) for table in self):
+            weights = softmax(each @ step)
+            means.append(weights @ each)
+            centred = (each - means[-1]) * (np.ptp(each, axis=0) > 0)
+            covariances.append(centred.T * weights @ centred)
+            shares.append(1 / (len(each) * weights @ weights))
+        information = covariances[0]
+        if covariances[1].any():  # Louis (1982), kept positive against the noise in a difference.
+            root = Spectrum.of(information).inverse_root
+            lost, vectors = np.linalg.eigh(root.T @ covariances[1] @ root)
+            factor = information @ root @ vectors
+            information = factor * np.maximum(1 - lost, _LEAST_SEEN) @ factor.T
+        return means[0] - means[1], information, float(min(shares))
+
+
+class SiteScores:
+    """The chains of one site: `free` ones and, if it has gaps, ones that are `clamped` to what was seen."""
+
+    def __init__(self, program: Program, name: str, rng: np.random.Generator) -> None:
+        self.target = target = FieldTarget.of_points(program, name)
+        self.free = FieldChains(target, rng)
+        self.clamped = FieldChains(target, rng, clamped=True) if target.gaps.any() else None
+        self.chains = [self.free, *filter(None, [self.clamped])]
+        self.is_prior, backend = target.run.sites[name].kind == "latent", target.backend
+
+        def observe(context: Values, x: Array) -> Array:
+            value, score = backend.value_and_grad(lambda at: target.log_density(program.at(at), x))(context[POINT])
+            return backend.xp.concat([score, value[None]])
+
+        self.observe = target.mapped(observe)
+
+    def at(self, points: np.ndarray, states: np.ndarray) -> np.ndarray:
+        """The score of each state at its point, either of which may be one for all."""
+        count = max(len(points), len(states))
+        points, states = (np.broadcast_to(each, (count, *each.shape[1:])) for each in (points, states))
+        return self.observe({POINT: points}, states)[:, :-1]
+
+    def scores(self, records: Sequence[np.ndarray]) -> Scores:
+        """From what `observe` gave in each of `chains`."""
+        own = 0.0 if self.is_prior else self.at(self.free.context[POINT], self.target.data[None])
+        free, *seen = (_less(each[..., :-1], own) for each in records)
+        return Scores(free, seen[0] if seen else np.zeros_like(free))
+
+
+def _less(scores: np.ndarray, own: np.ndarray | float) -> np.ndarray:
+    return np.where(np.abs(scores - own) > _ROUNDING * np.abs(own), scores - own, 0.0)
+
+
+class Simulation:
+    """Chains for several sites, whose scores add up."""
+
+    def __init__(self, program: Program, names: Sequence[str], rng: np.random.Generator) -> None:
+        self.program, self.rng, self.sites = program, rng, [SiteScores(program, name, rng) for name in names]
+        self.chains = [chains for site in self.sites for chains in site.chains]
+        self.label, self.count = ", ".join(s.target.label for s in self.sites), max(c.count for c in self.chains)
+
+    def __str__(self) -> str:
+        return " and ".join(dict.fromkeys(map(str, self.chains)))
+
+    def affordable(self, nanoseconds: float, least: int, most: int) -> int:
+        """About the records that take so long, within bounds."""
+        return int(np.clip(nanoseconds / sum(each.cost * each.count for each in self.chains), least, most))
+
+    def settle(self, point: np.ndarray, scatter: bool = False, patience: int = MAX_THINNING) -> Scores:
+        """As `FieldChains.equilibrate`."""
+        for chains in self.chains:
+            chains.count = self.count
+            chains.place_all({POINT: point})
+        return self._total([[c.equilibrate(s.observe, scatter, patience) for c in s.chains] for s in self.sites])
+
+    def saved(self) -> list[tuple[np.ndarray, int]]:
+        return [(chains.positions, chains.thinning) for chains in self.chains]
+
+    def restore(self, saved: list[tuple[np.ndarray, int]]) -> None:
+        for chains, (positions, thinning) in zip(self.chains, saved, strict=True):
+            chains.positions, chains.thinning = positions, thinning
+
+    def spread(self, points: np.ndarray) -> None:
+        """Give each of the points a chain."""
+        for chains in self.chains:
+            chains.place({POINT: points})
+            chains.burn(WINDOW)
+
+    def draw(self, records: int) -> Scores:
+        return self._total([[chains.record(site.observe, records) for chains in site.chains] for site in self.sites])
+
+    def improper(self, points: np.ndarray) -> np.ndarray:
+        return np.any([site.free.improper({POINT: points}) for site in self.sites], axis=0)
+
+    def generic(self, point: np.ndarray) -> np.ndarray:
+        """Scores of states near the data, less its own: they vary in each direction that the density does."""
+        total, count = 0.0, min(2 * len(point) + 8, 256)
+        for site in self.sites:
+            target, found = site.target, []
+            for _ in range(-(-count // target.chunk)):
+                states = target.support.near(target.backend, np.repeat(target.data[None], target.chunk, 0), self.rng)
+                found.append(site.at(point[None], states))
+            own = 0.0 if site.is_prior else site.at(point[None], target.data[None])
+            total = total + np.nan_to_num(_less(np.concatenate(found)[:count], own), posinf=0, neginf=0)
+        return np.asarray(total)
+
+    def _total(self, records: list[list[np.ndarray]]) -> Scores:
+        each = [site.scores(own) for site, own in zip(self.sites, records, strict=True)]
+        return Scores(*(np.sum(parts, axis=0) for parts in zip(*each, strict=True)))

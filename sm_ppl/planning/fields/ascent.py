@@ -1,0 +1,225 @@
+"""The peak of a likelihood that is known only through draws: Fisher scoring within a trust region."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy import linalg
+
+from sm_ppl.backends.linalg import Spectrum
+from sm_ppl.errors import ScoreMatchingError
+from sm_ppl.estimation.newton import Tick
+from sm_ppl.normalizers.fields.phases import Degenerate, Phase, collapsed, distant_phases, has_phases
+from sm_ppl.normalizers.fields.scores import Scores, Simulation
+from sm_ppl.planning.maximum import degenerate, on_the_edge
+from sm_ppl.samplers.fields.chains import Improper, Unmixed
+from sm_ppl.surrogates.posterior import Posterior
+
+_ROUNDS = 60
+_MAX_FAILURES = 8
+"""Steps to where the chains do not mix or the mass is infinite."""
+
+_DRAWS_PER_PARAMETER = 12
+
+_NEAR, _AT_PEAK = 2.0, 0.25
+"""Newton's decrement, beyond its noise, at which the next round may be the last, and at which that one is."""
+
+_OVERSHOOT = 0.7
+"""How far the slope along a step may turn against it, as a share of what it was."""
+
+_EDGE_ROUNDS = 6
+_COLLAPSE = 0.02
+"""The share of its information that a direction keeps at a finite estimate, over the last step."""
+
+_CHEAP, _DEAR = 1.5e9, 3e10
+"""As for an emulator."""
+
+_CHEAP_DRAWS, _AIMED_ERROR = 3000, 0.05
+
+
+class Peak(NamedTuple):
+    """`curvature` is that of the potential, and `error` the Monte Carlo error in standard deviations."""
+
+    point: np.ndarray
+    curvature: np.ndarray
+    error: float
+    draws: int
+    phases: list[Phase]
+
+
+class Round(NamedTuple):
+    """Draws at one point, with the gradient and the curvature of the potential that they give."""
+
+    point: np.ndarray
+    scores: Scores
+    gradient: np.ndarray
+    curvature: np.ndarray
+
+    def decrement(self, root: np.ndarray) -> float:
+        """Beyond what noise explains."""
+        return float(np.square(self.gradient @ root).sum() - 2 * self.noise(root).sum())
+
+    def noise(self, root: np.ndarray) -> np.ndarray:
+        """The variance of the gradient, along each column of `root`."""
+        by_chain = self.scores.by_chain @ root
+        return by_chain.var(0, ddof=1) / len(by_chain)
+
+
+class FieldAscent:
+    """`rest` is the posterior without the simulated sites. If it has a Jacobian, the peak is needed only roughly.
+
+    Attributes
+    ----------
+    touched : ndarray
+        Flags the coordinates that the sites' densities depend on.
+    moving : ndarray
+        Flags those that the ascent moves. A hierarchy's scale would shrink for ever, and so a rough one holds it.
+    """
+
+    def __init__(self, simulation: Simulation, rest: Posterior, touched: np.ndarray, tick: Tick) -> None:
+        self.simulation, self.rest, self.program, self.touched, self.tick = (
+            simulation,
+            rest,
+            rest.program,
+            touched,
+            tick,
+        )
+        self.constrained, self.rough = self.program.flags("constrained"), rest.jacobian
+        self.moving = touched | ~(self.constrained & self.rough)
+        self.size = sum(site.target.data.size for site in simulation.sites)
+        self._has_collapsed = False
+
+    def find(self, starts: Sequence[np.ndarray]) -> Peak:
+        try:
+            now = self._climb(self._first(starts))
+        except (Unmixed, Improper):
+            if self._has_collapsed:
+                raise Degenerate(self.simulation.label) from None
+            raise
+        sites, rng = filter(has_phases, self.simulation.sites), self.simulation.rng
+        phases = [phase for site in sites for phase in distant_phases(site, now.point, rng)]
+        point, curvature = (now.point, now.curvature) if self.rough else self._polished(now)
+        root = Spectrum.of(curvature).inverse_root
+        error = np.sqrt(now.noise(root @ root.T) / np.maximum(np.square(root).sum(1), 1e-300)).max()
+        return Peak(point, curvature, float(error), now.scores.free[..., 0].size, phases)
+
+    def _first(self, starts: Sequence[np.ndarray]) -> Round:
+        failures = []
+        for start in starts:
+            try:
+                return self._round(start)
+            except (Unmixed, Improper) as failure:
+                failures.append(failure)
+        raise failures[0]
+
+    def _climb(self, now: Round) -> Round:
+        """To a round at the peak, whose chains came from far apart."""
+        radius, damping = max(3.0, self.size**0.5 / 4), np.zeros_like(now.curvature)
+        final, failures, at_edge, failure = False, 0, 0, None
+        for _ in range(_ROUNDS):
+            # The data counts as one more draw, so that a statistic which no draw shows does not ask for a leap.
+            metric = now.curvature + np.outer(now.gradient, now.gradient) / (self.size + now.scores.free[..., 0].size)
+            left = now.decrement(Spectrum.of(metric).inverse_root)
+            if final and left < (_NEAR if self.rough else _AT_PEAK):
+                return now
+            # As in `minimize`, steps on a log scale stay near one.
+            metric = metric + np.diag(self.constrained * np.abs(now.gradient))
+            stalled = now.decrement(Spectrum.of(metric).inverse_root) < _AT_PEAK < left
+            if (at_edge := (at_edge + 1) * stalled) > _EDGE_ROUNDS and not self.rough:
+                raise self._at_an_edge(now)
+            root = Spectrum.of(metric + damping).inverse_root
+            length = float(np.linalg.norm(now.gradient @ root))
+            step, last = -root @ root.T @ now.gradient * min(1, radius / max(length, 1e-300)), left < _NEAR
+            if last and self.rough:
+                now, final = self._round(now.point, True), True
+                continue
+            before, patience = (
+                self.simulation.saved(),
+                4 * 2**failures * max(c.thinning for c in self.simulation.chains),
+            )
+            try:
+                new = self._round(now.point + step, last, max(patience, 16))
+            except (Unmixed, Improper) as error:
+                failures, failure, turn = failures + 1, error, metric @ step
+                if failures >= _MAX_FAILURES:
+                    break
+            else:
+                slope, turn = -now.gradient @ step, new.gradient - now.gradient
+                if new.gradient @ step < _OVERSHOOT * slope + 3 * np.sqrt(now.noise(step[:, None])[0]):
+                    radius *= 2 if length > radius and new.gradient @ step < 0 else 1
+                    now, final, damping = new, last, damping / 2
+                    self.tick(now.point)
+                    continue
+                self.simulation.restore(before)
+            # The next step goes a third as far in the direction that went wrong, and as far in the others.
+            damping = damping + 2 * np.outer(turn, turn) / np.square(turn @ root).sum()
+            radius = min(radius, max(length, 1.0))
+        raise failure or Unmixed(
+            f"{self.simulation.label}: the likelihood's peak was not reached in {_ROUNDS} rounds of draws. It may lie at "
+            "a sharp phase transition, or at the limit of a hierarchy. Start nearer with init=, or use sample_posterior."
+        )
+
+    def _round(self, point: np.ndarray, final: bool = False, *patience: int) -> Round:
+        simulation = self.simulation
+        if self.rest.value(point) == np.inf:
+            raise Improper("The priors or the ordinary likelihoods are not finite. Start elsewhere with init=.")
+        before = simulation.saved()
+        try:
+            scores = simulation.settle(point, final, *patience)
+        except (Unmixed, Improper):
+            self._note_collapse()
+            simulation.restore(before)
+            raise
+        self._note_collapse()
+        wanted = -(-_DRAWS_PER_PARAMETER * self.touched.sum() // simulation.count)
+        if final and not self.rough:
+            wanted = max(4 * wanted, simulation.affordable(_CHEAP, 24, -(-_CHEAP_DRAWS // simulation.count)))
+        now = self._with_records(point, scores, wanted)
+        if final and not self.rough:
+            variance = now.noise(Spectrum.of(now.curvature).inverse_root).max(initial=0)
+            wanted = min(int(len(now.scores.free) * variance / _AIMED_ERROR**2), simulation.affordable(_DEAR, 0, 400))
+        return self._with_records(point, now.scores, wanted)
+
+    def _note_collapse(self) -> None:
+        sites = filter(has_phases, self.simulation.sites)
+        self._has_collapsed |= any(collapsed(site, site.free.positions) > 0 for site in sites)
+
+    def _with_records(self, point: np.ndarray, scores: Scores, wanted: int) -> Round:
+        if (more := wanted - len(scores.free)) > 0:
+            scores = scores.joined(self.simulation.draw(more))
+        return Round(point, scores, *self._moments(point, scores, 0 * point)[:2])
+
+    def _moments(self, point: np.ndarray, scores: Scores, step: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
+        (gradient, information, share), moving = scores.moments(step), self.moving
+        gradient, hessian = gradient + self.rest.both(point + step)[1], np.nan_to_num(self.rest.hessian(point + step))
+        return gradient * moving, (information + hessian) * np.outer(moving, moving), share
+
+    def _polished(self, now: Round) -> tuple[np.ndarray, np.ndarray]:
+        """The peak of the likelihood that the last draws give, and the curvature there."""
+        step, gradient, curvature, first = 0 * now.point, now.gradient, now.curvature, Spectrum.of(now.curvature)
+        for _ in range(12):
+            root = Spectrum.of(curvature).inverse_root
+            moved = step - root @ root.T @ gradient
+            *found, share = self._moments(now.point, now.scores, moved)
+            if share < 0.3:
+                break
+            step, (gradient, curvature) = moved, found
+        generic = self.simulation.generic(now.point)
+        reference = generic.T @ generic + np.abs(np.diag(np.diag(np.nan_to_num(self.rest.hessian(now.point)))))
+        ratios, vectors = linalg.eigh(first.inverse_root.T @ curvature @ first.inverse_root)
+        lost = np.c_[first.inverse_root @ vectors[:, ratios < _COLLAPSE], first.vectors[:, ~first.nonzero]]
+        lost = lost[:, np.einsum("pk,pq,qk->k", lost, reference, lost) > 1e-9 * (np.diag(reference) @ lost**2)]
+        if lost.size and not self.program.flags("latent").any():
+            shares = np.square(lost * np.sqrt(np.diag(reference))[:, None]).sum(1)
+            raise ScoreMatchingError(
+                f"{self.simulation.label}: the estimate of {self.program.names(shares > 0.01 * shares.max())} is "
+                "infinite, because a statistic of the data is as extreme as it can be. Give it a prior, or hold it "
+                "with params=."
+            )
+        if not first.is_positive:
+            raise degenerate(self.program, ~self.touched)
+        return now.point + step, curvature
+
+    def _at_an_edge(self, now: Round) -> ScoreMatchingError:
+        edge = self.constrained & (np.abs(now.gradient) > np.diag(now.curvature))
+        return (degenerate if self.program.flags("latent").any() else on_the_edge)(self.program, edge)

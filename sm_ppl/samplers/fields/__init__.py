@@ -1,0 +1,1 @@
+"""Markov chains over whole fields, and over single observations of many coordinates."""

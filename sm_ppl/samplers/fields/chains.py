@@ -1,0 +1,197 @@
+"""Chains over a whole field, which take up dearer moves until they mix."""
+
+import numpy as np
+
+from sm_ppl.backends import Arrays, Function
+from sm_ppl.errors import ScoreMatchingError
+from sm_ppl.samplers.fields.gaussian import Exact, Quadratic, anchors, factorize, is_gaussian, precision
+from sm_ppl.samplers.fields.gradients import Flips, Hamiltonian
+from sm_ppl.samplers.fields.moves import Gibbs, Metropolis, Move, Reflections
+from sm_ppl.samplers.fields.target import POINT, FieldTarget, for_each
+
+WINDOW = 12
+"""The records over which mixing is judged, and that a chain takes to forget its start."""
+
+MAX_AUTOCORRELATION = 3.5
+"""The longest autocorrelation time of chains that mix, in records."""
+
+MAX_THINNING, _MAX_RECORD_COST = 128, 2e8
+"""The most sweeps between two records, and about the most nanoseconds that they may take in one chain."""
+
+_PATIENCE = 4
+"""The sweeps between records past which a further kind of move is worth its cost."""
+
+_MAX_DRIFT, _SIGNIFICANCE = 0.15, 4.5
+"""A change between the halves of a window counts past so many standard deviations, and so many standard errors."""
+
+_MAX_EXACT = 12_000
+"""The most nodes of a Gaussian field for which each chain keeps a factorization."""
+
+_LEAST_CHAINS = 32
+
+
+class Unmixed(ScoreMatchingError):
+    """Chains over a field did not reach its law in the time allowed."""
+
+
+class Improper(ScoreMatchingError):
+    """A field has infinite mass."""
+
+
+class FieldChains:
+    """With `clamped`, only the site's gaps move.
+
+    Attributes
+    ----------
+    anchors : ndarray
+        Flags the nodes that stay at the data, since the field is flat without them.
+    thinning : int
+        The sweeps between two records.
+    """
+
+    def __init__(
+        self, target: FieldTarget, rng: np.random.Generator, clamped: bool = False, generic: Arrays | None = None
+    ) -> None:
+        """`generic` is the context of the target's own run, unless that has a point."""
+        self.target, self.rng, self.thinning, space = target, rng, 1, target.space
+        self.gaussian, self.count = is_gaussian(target), max(target.chunk, _LEAST_CHAINS)
+        self.anchors = anchors(target, generic or {POINT: target.backend.numpy(target.run.point)}, self.gaussian)
+        self.start, held = space.position(target.data), self.anchors[:, None] | (clamped & ~target.gaps)
+        self.frozen = held if target.support.coordinatewise else np.broadcast_to(held[:, :1], self.start.shape)
+        self.positions = self.start[None]
+        self.reserve: list[type[Move]] = []
+        if target.graph is None:
+            kinds: list[type[Move]] = [*[Hamiltonian] * bool(space.free), *[Flips] * bool(space.discrete)]
+        elif self.gaussian and len(target.data) <= _MAX_EXACT:
+            kinds = [Exact]
+        elif target.width == space.discrete == 1 and space.upper - space.lower == 1:
+            kinds, self.reserve = [Gibbs], [Gibbs]
+        else:
+            kinds = [Metropolis]
+            self.reserve = [
+                *[Reflections] * bool(space.free or space.enumerable.any()),
+                *[Hamiltonian] * bool(space.free),
+            ]
+        self.moves = [kind(target, self.frozen, rng) for kind in kinds]
+
+    def __str__(self) -> str:
+        return " and ".join(move.name for move in self.moves)
+
+    @property
+    def cost(self) -> float:
+        """About the nanoseconds that one record of one chain takes."""
+        return self.thinning * self.target.size * sum(move.cost for move in self.moves)
+
+    @property
+    def states(self) -> np.ndarray:
+        return self.target.states(self.context, self.positions)
+
+    def improper(self, context: Arrays) -> np.ndarray:
+        """Flags the contexts in which the mass is seen to be infinite."""
+        target, free = self.target, np.flatnonzero(~self.frozen[:, 0])
+        if not (self.gaussian and target.graph):
+            return target.rises(context)
+        each = Quadratic.at(target, context)
+        return np.array([factorize(precision(target.graph, own.entries), free) is None for own in each])
+
+    def place(self, context: Arrays) -> None:
+        """A chain for each context. They go on from where the last chains were."""
+        self.context, self.count = context, len(next(iter(context.values())))
+        self.positions = self.positions[np.arange(self.count) % len(self.positions)]
+        for move in self.moves:
+            move.place(context)
+        if any(isinstance(move, Exact) and not move.proper.all() for move in self.moves):
+            raise self._improper()
+
+    def place_all(self, context: Arrays) -> None:
+        """All chains in one context."""
+        if not isinstance(self.moves[0], Exact) and self.improper(for_each(context, 1))[0]:
+            raise self._improper()
+        self.place(for_each(context, self.count))
+
+    def record(self, observe: Function, records: int) -> np.ndarray:
+        """``observe(context, states)`` after each run of `thinning` sweeps, on the first axis."""
+        found = []
+        for _ in range(records):
+            self._advance(False)
+            found.append(observe(self.context, self.states))
+        return np.array(found)
+
+    def burn(self, records: int) -> None:
+        """The moves tune themselves in the first half."""
+        for record in range(1 if isinstance(self.moves[0], Exact) else records):
+            self._advance(2 * record < records)
+
+    def equilibrate(self, observe: Function, scatter: bool = False, patience: int = MAX_THINNING) -> np.ndarray:
+        """Run chains in one context until what they `observe` agrees among them and over time, and give its records.
+
+        With `scatter` they first move to far apart states, so that any other phase of the field is found.
+        """
+        if isinstance(self.moves[0], Exact):
+            return self.record(observe, WINDOW)
+        if scatter:
+            self._scatter()
+        waited = False
+        while True:
+            self.burn(WINDOW // 3)
+            records = self.record(observe, WINDOW)
+            if not np.isfinite(records).all():
+                raise Unmixed(f"{self.target.label}: its draws have a log density or a gradient that is not finite.")
+            drifts, slow = _judge(records)
+            if not (drifts or slow):
+                return records
+            if drifts and not waited:
+                waited = True
+            elif self.reserve and self.thinning >= _PATIENCE:
+                self._escalate()
+            elif self.thinning >= min(patience, MAX_THINNING) or 2 * self.cost > _MAX_RECORD_COST:
+                raise Unmixed(
+                    f"{self.target.label}: chains by {self} did not mix in {WINDOW * self.thinning:,} sweeps. The "
+                    "density may be at a sharp phase transition, be frustrated, or have separated modes."
+                )
+            else:
+                self.thinning *= 2
+
+    def _advance(self, adapt: bool) -> None:
+        for _ in range(self.thinning if len(self.moves) > 1 else 1):
+            for move in self.moves:
+                self.positions = move.run(self.positions, 1 if len(self.moves) > 1 else self.thinning, adapt)
+
+    def _escalate(self) -> None:
+        kind, self.thinning = self.reserve.pop(0), 1
+        if isinstance(self.moves[0], Gibbs):
+            self.moves[0].with_clusters()
+        else:
+            self.moves.append(kind(self.target, self.frozen, self.rng))
+            self.moves[-1].place(self.context)
+
+    def _scatter(self) -> None:
+        """Some chains stay. The others have the data shuffled, or one low or one high value at every node."""
+        if self.target.graph is None:
+            return
+        space, order = self.target.space, np.argsort(self.start[:, 0])
+        low, high = (self.start[order[int(share * len(order))]].copy() for share in (0.1, 0.9))
+        for node, end in ((low, space.lower), (high, space.upper)):
+            node[space.free :] = np.where(space.enumerable, end, node[space.free :])
+        moved = self.positions.copy()
+        moved[1::4], moved[2::4], moved[3::4] = self.rng.permutation(self.start), low, high
+        moved = np.where(self.frozen, self.positions, moved)
+        possible = np.isfinite(self.target.log_densities(self.context, self.target.states(self.context, moved)))
+        self.positions = np.where(possible[:, None, None], moved, self.positions)
+
+    def _improper(self) -> Improper:
+        return Improper(
+            f"{self.target.label} has a density that cannot be normalized. Constrain its parameters, add a term that "
+            "confines each node, or declare a bounded support."
+        )
+
+
+def _judge(records: np.ndarray) -> tuple[bool, bool]:
+    """Whether the chains drift together, and whether they differ by more than short memories explain."""
+    records = records.reshape(*records.shape[:2], -1)
+    within, chains = records.var(0, ddof=1).mean(0), records.shape[1]
+    rounding = np.square(1e-9 * np.abs(records).max((0, 1)))
+    change = records[WINDOW // 2 :].mean(0) - records[: WINDOW // 2].mean(0)
+    least = np.maximum(_MAX_DRIFT**2 * within, _SIGNIFICANCE**2 * change.var(0, ddof=1) / chains) + rounding
+    between = WINDOW * records.mean(0).var(0, ddof=1)
+    return bool((change.mean(0) ** 2 > least).any()), bool((between > MAX_AUTOCORRELATION * within + rounding).any())
