@@ -10,6 +10,7 @@ import numpy as np
 from sm_ppl.backends import Array, Function
 from sm_ppl.errors import ScoreMatchingError, Unscorable
 from sm_ppl.estimation.terms import ModelTerm
+from sm_ppl.tracing.fields import Nodes
 
 _SEGMENTS = 512
 _JUMP = 1e-4
@@ -40,6 +41,11 @@ class Smoothness:
         x = term.backend.numpy(term.sample.x)
         self.x = np.broadcast_to(x, (-(-_SEGMENTS // len(x)), *x.shape))
         self.shift = (x[self.rng.integers(len(x), size=self.x.shape[:2])] - x) * self.smooth
+        if isinstance(term.block, Nodes) and len(term.block.graph):
+            # An edge's kink is where its ends meet, which may be far nearer than any other node's value.
+            pairs = term.block.graph.repeated(len(x) // term.block.graph.size).pairs
+            own, other = self.rng.permuted(self.rng.choice(pairs, len(x) // 2), axis=1).T
+            self.shift[:, own] = 1.5 * (x[other] - x[own]) * self.smooth
 
     def check(self, point: np.ndarray) -> None:
         """Refuse wrong derivatives, a kink or a jump among the data, and angles without a period."""

@@ -19,7 +19,7 @@ class Tiled(Continuous):
         return f"{self.node} at each node"
 
     def contains(self, backend: Backend, x: np.ndarray) -> np.ndarray:
-        return self.node.contains(backend, x.reshape(*x.shape[:-1], -1, self.width)).all(-1)
+        return np.asarray(self.node.contains(backend, x.reshape(*x.shape[:-1], -1, self.width)).all(-1))
 
     def discrete(self, width: int) -> np.ndarray:
         return np.tile(self.node.discrete(self.width), width // self.width)

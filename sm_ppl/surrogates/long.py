@@ -18,7 +18,7 @@ class LongPosterior(Posterior):
     def __init__(self, structure: Structure, surrogate: Likelihood, *, jacobian: bool) -> None:
         super().__init__(structure, surrogate, jacobian=jacobian)
         backend, fold = self.program.backend, surrogate.function.reader.fold
-        prior = Posterior(structure, Flat(surrogate), jacobian=jacobian)
+        prior = Posterior(structure, Flat(surrogate.program), jacobian=jacobian)
         own = backend.on_numpy(backend.compile(backend.value_and_grad(surrogate.of_batch)))
         curvature = hessian(backend, surrogate.of_batch, self.cost)
 

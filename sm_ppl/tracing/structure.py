@@ -169,11 +169,13 @@ def _require_unread(run: Run, blocks: tuple[Block, ...]) -> None:
     """No other site may depend on the missing nodes of a field."""
     for block in [block for block in blocks if block.marginal]:
         part, shape = block.parts[0], run.sites[block.parts[0].name].value.shape
-        x, gaps = block.filled, block.gaps(run)
+        x, gaps = np.asarray(block.filled), block.gaps(run)
         other = np.where(gaps, block.support.near(run.program.backend, x, np.random.default_rng(0)), x)
         values = [run.program.backend.array(each.reshape(shape)) for each in (x, other)]
-        runs = [run.program.run(run.values, {part.name: v}, part.argument and {part.argument: v}) for v in values]
-        if readers := _changed(*runs, "observed", "latent", "factor") - {part.name}:
+        ours, theirs = [
+            run.program.run(run.values, {part.name: v}, part.argument and {part.argument: v}) for v in values
+        ]
+        if readers := _changed(ours, theirs, "observed", "latent", "factor") - {part.name}:
             raise ScoreMatchingError(
                 f"Site {listed(sorted(readers))} depends on missing values of {block.label.lower()}. Give them one "
                 "joint density, as a field whose nodes have a column for each."

@@ -9,7 +9,6 @@ from scipy import linalg
 from sm_ppl.backends import Array, Function
 from sm_ppl.backends.linalg import Spectrum
 from sm_ppl.normalizers.fields.scores import Simulation
-from sm_ppl.samplers.fields.chains import FieldChains
 from sm_ppl.tracing.program import Program, Run
 
 _MAX_BEND = 0.3
@@ -59,7 +58,7 @@ def natural(simulation: Simulation, plain: Chart, points: np.ndarray) -> Chart:
     computes them, as from a hierarchy that is not centred.
     """
     program, backend, values = simulation.program, simulation.program.backend, plain.linearized(points)[0]
-    probes = [backend.array(_drawn(site.free, 2 * values.shape[1] + _SPARE_PROBES)) for site in simulation.sites]
+    probes = [backend.array(site.free.states[: 2 * values.shape[1] + _SPARE_PROBES]) for site in simulation.sites]
 
     def gains(run: Run) -> Array:
         return sum(
@@ -77,7 +76,3 @@ def natural(simulation: Simulation, plain: Chart, points: np.ndarray) -> Chart:
     rank = Spectrum.of(tangents.T @ tangents).nonzero.sum()
     inverse = backend.array(np.linalg.pinv(tangents[:, linalg.qr(tangents, mode="r", pivoting=True)[1][:rank]]))
     return Chart.of(program, lambda run: inverse @ gains(run))
-
-
-def _drawn(chains: FieldChains, count: int) -> np.ndarray:
-    return np.concatenate(chains.record(lambda _, states: states, -(-count // chains.count)))[:count]

@@ -49,7 +49,7 @@ class GaussianMass:
             eigenvalues, loadings = _pencil(matrices, own, proper, self.slopes)
             self.source = "from the eigenvalues of two precision matrices"
         elif len(free) <= MAX_DENSE:
-            eigenvalues, loadings = np.zeros(0), self.slopes
+            eigenvalues, loadings = np.zeros((0, 0)), self.slopes
             self.matrices = array(np.array([matrix.toarray().ravel() for matrix in matrices]))
             self.source = "by a dense factorization"
         else:
@@ -74,6 +74,9 @@ class GaussianMass:
         factor, whitened = backend.whiten(matrix, slope + 0 * matrix[0])
         diagonal = xp.sum(factor * backend.array(np.eye(len(self.free))), axis=-1)
         return xp.sum(whitened * whitened / 2 - xp.log(diagonal)), values[0]
+
+    def log_normalizer(self, run: Run) -> Array:
+        return sum(self(run))
 
     def verify(self, points: np.ndarray) -> None:
         for table, span in zip(self._coefficients(points), (self.slopes, self.entries), strict=True):

@@ -11,7 +11,7 @@ from scipy.special import expit, logsumexp
 
 from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.normalizers.fields.scores import SiteScores
-from sm_ppl.samplers.fields.target import POINT, for_each
+from sm_ppl.samplers.fields.target import POINT, FieldTarget, for_each
 
 _COLLAPSED = 0.25
 """A draw has collapsed if it is this share of the data's distance from an extreme state, or less."""
@@ -47,14 +47,14 @@ class Phase(NamedTuple):
         return self.log_odds + (points - self.point) @ self.slope
 
 
-def has_phases(site: SiteScores) -> bool:
-    space = site.target.space
-    return site.target.graph is None and not space.free and bool((space.upper - space.lower == 1).all())
+def has_phases(target: FieldTarget) -> bool:
+    space = target.space
+    return target.graph is None and not space.free and bool((space.upper - space.lower == 1).all())
 
 
-def collapsed(site: SiteScores, states: np.ndarray) -> float:
+def collapsed(target: FieldTarget, states: np.ndarray) -> float:
     """The share of the states that have."""
-    ones, own = ((each - site.target.space.lower).mean((-2, -1)) for each in (states, site.target.data))
+    ones, own = ((each - target.space.lower).mean((-2, -1)) for each in (states, target.data))
     return float(np.mean((ones < _COLLAPSED * own) | (1 - ones < _COLLAPSED * (1 - own))))
 
 
@@ -62,7 +62,7 @@ def distant_phases(site: SiteScores, point: np.ndarray, rng: np.random.Generator
     """Those that the chains, which are settled at `point`, do not visit. It refuses a degenerate model."""
     target, backend, lower = site.target, site.target.backend, site.target.space.lower
     drawn = np.concatenate(site.free.record(lambda _, states: states, _RECORDS)) - lower
-    if collapsed(site, drawn + lower) > _MAX_COLLAPSED:
+    if collapsed(target, drawn + lower) > _MAX_COLLAPSED:
         raise Degenerate(target.label)
 
     def log_densities(z: np.ndarray) -> np.ndarray:

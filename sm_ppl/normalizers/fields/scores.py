@@ -8,7 +8,7 @@ from scipy.special import softmax
 
 from sm_ppl.backends import Array, Values
 from sm_ppl.backends.linalg import Spectrum
-from sm_ppl.samplers.fields.chains import MAX_THINNING, WINDOW, FieldChains
+from sm_ppl.samplers.fields.chains import FieldChains, GiveUp
 from sm_ppl.samplers.fields.target import POINT, FieldTarget
 from sm_ppl.tracing.program import Program
 
@@ -108,12 +108,12 @@ class Simulation:
         """About the records that take so long, within bounds."""
         return int(np.clip(nanoseconds / sum(each.cost * each.count for each in self.chains), least, most))
 
-    def settle(self, point: np.ndarray, scatter: bool = False, patience: int = MAX_THINNING) -> Scores:
+    def settle(self, point: np.ndarray, scatter: bool = False, give_up: GiveUp | None = None) -> Scores:
         """As `FieldChains.equilibrate`."""
         for chains in self.chains:
             chains.count = self.count
             chains.place_all({POINT: point})
-        return self._total([[c.equilibrate(s.observe, scatter, patience) for c in s.chains] for s in self.sites])
+        return self._total([[c.equilibrate(s.observe, scatter, give_up) for c in s.chains] for s in self.sites])
 
     def saved(self) -> list[tuple[np.ndarray, int]]:
         return [(chains.positions, chains.thinning) for chains in self.chains]
@@ -122,17 +122,21 @@ class Simulation:
         for chains, (positions, thinning) in zip(self.chains, saved, strict=True):
             chains.positions, chains.thinning = positions, thinning
 
-    def spread(self, points: np.ndarray) -> None:
-        """Give each of the points a chain."""
+    def spread(self, points: np.ndarray) -> Scores:
+        """Give each of the points a pair of chains, which start apart and have to agree."""
         for chains in self.chains:
-            chains.place({POINT: points})
-            chains.burn(WINDOW)
+            chains.place({POINT: np.repeat(points, 2, 0)})
+        return self._total([[c.equilibrate(s.observe, True, copies=2) for c in s.chains] for s in self.sites])
 
     def draw(self, records: int) -> Scores:
         return self._total([[chains.record(site.observe, records) for chains in site.chains] for site in self.sites])
 
     def improper(self, points: np.ndarray) -> np.ndarray:
         return np.any([site.free.improper({POINT: points}) for site in self.sites], axis=0)
+
+    def touched(self) -> np.ndarray:
+        """Flags the coordinates that the densities depend on."""
+        return np.asarray(self.generic(self.program.near(self.program.start, 0)).any(0))
 
     def generic(self, point: np.ndarray) -> np.ndarray:
         """Scores of states near the data, less its own: they vary in each direction that the density does."""

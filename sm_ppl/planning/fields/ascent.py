@@ -1,6 +1,6 @@
 """The peak of a likelihood that is known only through draws: Fisher scoring within a trust region."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from sm_ppl.estimation.newton import Tick
 from sm_ppl.normalizers.fields.phases import Degenerate, Phase, collapsed, distant_phases, has_phases
 from sm_ppl.normalizers.fields.scores import Scores, Simulation
 from sm_ppl.planning.maximum import degenerate, on_the_edge
-from sm_ppl.samplers.fields.chains import Improper, Unmixed
+from sm_ppl.samplers.fields.chains import FieldChains, Improper, Unmixed
 from sm_ppl.surrogates.posterior import Posterior
 
 _ROUNDS = 60
@@ -24,10 +24,13 @@ _DRAWS_PER_PARAMETER = 12
 _NEAR, _AT_PEAK = 2.0, 0.25
 """Newton's decrement, beyond its noise, at which the next round may be the last, and at which that one is."""
 
+_FAR = 8.0
+"""The length of a step, in standard deviations, after which the data is a better start than the last draws."""
+
 _OVERSHOOT = 0.7
 """How far the slope along a step may turn against it, as a share of what it was."""
 
-_EDGE_ROUNDS = 6
+_EDGE_ROUNDS, _COLLAPSED_PATIENCE = 6, 4
 _COLLAPSE = 0.02
 """The share of its information that a direction keeps at a finite estimate, over the last step."""
 
@@ -89,27 +92,28 @@ class FieldAscent:
         self.size = sum(site.target.data.size for site in simulation.sites)
         self._has_collapsed = False
 
-    def find(self, starts: Sequence[np.ndarray]) -> Peak:
+    def find(self, starts: Iterable[np.ndarray]) -> Peak:
         try:
             now = self._climb(self._first(starts))
         except (Unmixed, Improper):
             if self._has_collapsed:
                 raise Degenerate(self.simulation.label) from None
             raise
-        sites, rng = filter(has_phases, self.simulation.sites), self.simulation.rng
+        sites, rng = [site for site in self.simulation.sites if has_phases(site.target)], self.simulation.rng
         phases = [phase for site in sites for phase in distant_phases(site, now.point, rng)]
         point, curvature = (now.point, now.curvature) if self.rough else self._polished(now)
         root = Spectrum.of(curvature).inverse_root
         error = np.sqrt(now.noise(root @ root.T) / np.maximum(np.square(root).sum(1), 1e-300)).max()
         return Peak(point, curvature, float(error), now.scores.free[..., 0].size, phases)
 
-    def _first(self, starts: Sequence[np.ndarray]) -> Round:
-        failures = []
+    def _first(self, starts: Iterable[np.ndarray]) -> Round:
+        failures, before = [], self.simulation.saved()
         for start in starts:
             try:
                 return self._round(start)
             except (Unmixed, Improper) as failure:
                 failures.append(failure)
+                self.simulation.restore(before)
         raise failures[0]
 
     def _climb(self, now: Round) -> Round:
@@ -133,14 +137,16 @@ class FieldAscent:
             if last and self.rough:
                 now, final = self._round(now.point, True), True
                 continue
-            before, patience = (
-                self.simulation.saved(),
-                4 * 2**failures * max(c.thinning for c in self.simulation.chains),
-            )
+            before = self.simulation.saved()
+            if min(length, radius) > _FAR:
+                for chains in self.simulation.chains:
+                    chains.restart()
             try:
-                new = self._round(now.point + step, last, max(patience, 16))
+                new = self._round(now.point + step, last, 2**failures * max(4 * max(each for _, each in before), 16))
             except (Unmixed, Improper) as error:
-                failures, failure, turn = failures + 1, error, metric @ step
+                # As by Levenberg and Marquardt, the next step is shorter and turns towards the gradient.
+                failures, failure, own = failures + 1, error, np.diag(np.abs(np.diag(metric)))
+                damping = damping + 2 * own * (step @ (metric + damping) @ step) / (step @ own @ step)
                 if failures >= _MAX_FAILURES:
                     break
             else:
@@ -150,27 +156,28 @@ class FieldAscent:
                     now, final, damping = new, last, damping / 2
                     self.tick(now.point)
                     continue
-                self.simulation.restore(before)
-            # The next step goes a third as far in the direction that went wrong, and as far in the others.
-            damping = damping + 2 * np.outer(turn, turn) / np.square(turn @ root).sum()
+                # The next step goes a third as far in the direction that went wrong, and as far in the others.
+                damping = damping + 2 * np.outer(turn, turn) / np.square(turn @ root).sum()
+            self.simulation.restore(before)
             radius = min(radius, max(length, 1.0))
         raise failure or Unmixed(
-            f"{self.simulation.label}: the likelihood's peak was not reached in {_ROUNDS} rounds of draws. It may lie at "
-            "a sharp phase transition, or at the limit of a hierarchy. Start nearer with init=, or use sample_posterior."
+            f"{self.simulation.label}: the likelihood's peak was not reached in {_ROUNDS} rounds of draws. It may lie "
+            "at a sharp phase transition, or in the neck of a hierarchy. Start nearer with init=, or use "
+            "sample_posterior."
         )
 
-    def _round(self, point: np.ndarray, final: bool = False, *patience: int) -> Round:
+    def _round(self, point: np.ndarray, final: bool = False, patience: float = np.inf) -> Round:
+        """`patience` is the most sweeps between records."""
         simulation = self.simulation
         if self.rest.value(point) == np.inf:
             raise Improper("The priors or the ordinary likelihoods are not finite. Start elsewhere with init=.")
-        before = simulation.saved()
-        try:
-            scores = simulation.settle(point, final, *patience)
-        except (Unmixed, Improper):
-            self._note_collapse()
-            simulation.restore(before)
-            raise
-        self._note_collapse()
+
+        def give_up(chains: FieldChains) -> bool:
+            fallen = has_phases(chains.target) and collapsed(chains.target, chains.positions) > 0
+            self._has_collapsed |= fallen
+            return chains.thinning >= min(patience, _COLLAPSED_PATIENCE if fallen else np.inf)
+
+        scores = simulation.settle(point, final, give_up)
         wanted = -(-_DRAWS_PER_PARAMETER * self.touched.sum() // simulation.count)
         if final and not self.rough:
             wanted = max(4 * wanted, simulation.affordable(_CHEAP, 24, -(-_CHEAP_DRAWS // simulation.count)))
@@ -179,10 +186,6 @@ class FieldAscent:
             variance = now.noise(Spectrum.of(now.curvature).inverse_root).max(initial=0)
             wanted = min(int(len(now.scores.free) * variance / _AIMED_ERROR**2), simulation.affordable(_DEAR, 0, 400))
         return self._with_records(point, now.scores, wanted)
-
-    def _note_collapse(self) -> None:
-        sites = filter(has_phases, self.simulation.sites)
-        self._has_collapsed |= any(collapsed(site, site.free.positions) > 0 for site in sites)
 
     def _with_records(self, point: np.ndarray, scores: Scores, wanted: int) -> Round:
         if (more := wanted - len(scores.free)) > 0:

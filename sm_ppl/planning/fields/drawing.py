@@ -25,7 +25,7 @@ def draw_fields(
     few = few[: 1 if all(np.ptp(values, axis=0).max(initial=0) == 0 for values in draws.values()) else _TUNED]
     target = FieldTarget(program.run({key: backend.array(v) for key, v in few[0].items()}), name, program.run)
     chains = FieldChains(target, rng, gaps_only, few[0])
-    if chains.anchors.any() and (target.run.sites[name].kind == "latent" or name in program.placeholders):
+    if len(chains.anchors.nodes) and (target.run.sites[name].kind == "latent" or name in program.placeholders):
         raise ScoreMatchingError(
             f"Site '{name}' is an intrinsic field, which has no level to be drawn at. Give it a node= term that "
             "confines it or, if it is observed, pass its data."

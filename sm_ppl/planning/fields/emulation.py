@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sm_ppl.errors import ScoreMatchingError
+from sm_ppl.normalizers.fields.bridge import MAX_DIRECTIONS
 from sm_ppl.normalizers.fields.charts import Chart, by_values, natural
 from sm_ppl.normalizers.fields.emulator import MAX_MISFIT, Emulator, points_for
 from sm_ppl.normalizers.fields.phases import Phase
@@ -14,11 +15,12 @@ from sm_ppl.planning.peaks import MAX_MONTE_CARLO_ERROR
 from sm_ppl.samplers.chains import Draws
 from sm_ppl.samplers.fields.chains import Improper
 
-INFLATION = 1.3
-"""How much wider than the posterior the points lie, so that its tails are not extrapolated."""
+_INFLATIONS, _INFLATION = (1.3, 1.3, 1.3, 2.2), 1.1
+"""How much wider than the posterior the points lie in turn, so that its tails are not extrapolated. With more
+coordinates than a bridge takes, a fit holds best where the draws are."""
 
-_MAX_WIDTH, _LEAST_WIDTH = 1.25, 0.35
-"""The root mean square of the draws in the points' standard deviations: at most, and for a bridge at least."""
+_MAX_WIDTH, _LEAST_WIDTH = 1.4, 0.3
+"""Of the draws: at most, over what their inflation leads one to expect, and for a bridge at least."""
 
 _ROUNDS, _MAX_MISFITS = 8, 3
 _CHECKED, _CHECKED_FOR_MASS = 200, 32
@@ -49,18 +51,23 @@ def emulate(
     """
     rng, program, prior = simulation.rng, simulation.program, simulation.sites[0].is_prior
     plain, count, misfits = by_values(program, touched, free=prior), points_for(int(touched.sum())), 0
-    offsets, middle, pool = INFLATION * rng.standard_normal((count // 2, root.shape[1])) @ root.T, centre, None
-    offsets, settled = np.r_[offsets, -offsets], simulation.saved()
+    few = touched.sum() <= MAX_DIRECTIONS
+    inflation = np.array(_INFLATIONS if few else [_INFLATION])[:, None]
+    offsets = np.resize(inflation, (count // 2, 1)) * rng.standard_normal((count // 2, root.shape[1])) @ root.T
+    offsets, middle, pool, settled = np.r_[offsets, -offsets], centre, None, simulation.saved()
     for _ in range(_ROUNDS):
         points = _usable(simulation, centre if phases or pool is None else middle, middle + offsets, phases)
         simulation.restore(settled)
+        first = simulation.spread(points)
         chart: Chart = plain if prior else natural(simulation, plain, points)
-        emulator = Emulator(simulation, chart, points, phases)
+        emulator = Emulator(simulation, first, chart, points, phases)
         draws = sample(emulator, pool)
         pool = rng.permutation(draws.positions.reshape(-1, len(centre)))
         z = emulator.standardized(pool[:_CHECKED])
-        (error, misfit), width = emulator.errors(z), np.sqrt(np.square(z).mean(0))
-        covered = width.max() < _MAX_WIDTH and not (emulator.bridge and z.std(0).min() < _LEAST_WIDTH)
+        (error, misfit), width = emulator.errors(z), np.sqrt(np.square(z).mean(0) * np.square(inflation).mean())
+        # The points' own covariance is a noisy one.
+        most = _MAX_WIDTH * (1 if few else 1 + (3 + np.sqrt(len(width))) / np.sqrt(len(points)) / 2)
+        covered = width.max() < most and not (emulator.fit.bridge and z.std(0).min() < _LEAST_WIDTH)
         if covered and error < MAX_MONTE_CARLO_ERROR and misfit < MAX_MISFIT:
             _require_proper(simulation, pool[:_CHECKED_FOR_MASS])
             source = f"from {emulator.draws:,} draws at {len(points)} points across the posterior, by {simulation}"
@@ -70,9 +77,11 @@ def emulate(
         middle, chosen = pool.mean(0), pool[np.arange(count * (1 + (misfits > 0))) % len(pool)]
         # Draws that press against the emulator's reach are narrower than the posterior.
         pressed = np.abs(z.mean(0)).max() > 3
-        offsets = INFLATION * (chosen - middle) + pressed * np.resize(offsets, chosen.shape)
+        offsets = np.resize(inflation, (len(chosen), 1)) * (chosen - middle) + pressed * np.resize(
+            offsets, chosen.shape
+        )
     raise ScoreMatchingError(
-        f"{simulation.label}: draws of it did not give log Z accurately across the posterior, which may straddle a sharp "
+        f"{simulation.label}: draws did not give log Z accurately across the posterior, which may straddle a sharp "
         "phase transition or be far from a Gaussian in many directions. Use priors that keep it narrower, or fit."
     )
 

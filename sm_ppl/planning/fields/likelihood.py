@@ -1,7 +1,8 @@
 """The likelihood of fields and single observations: its peak, its posterior, and a surrogate for the hosts."""
 
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import chain
 
 import numpy as np
 
@@ -31,6 +32,9 @@ MAX_VALUES = 300_000
 MAX_TOUCHED = 100
 """The most parameters of a density whose likelihood comes from draws."""
 
+_CAREFUL = 0.95
+"""NUTS's acceptance rate where the posterior has a sharp bend."""
+
 PILOT = Sampling("nuts", 300, 200, 2, False)
 """A run that only has to show where the posterior lies."""
 
@@ -56,7 +60,7 @@ class FieldLikelihood:
             raise Unreachable(self.label, f"the model has more than {MAX_PARAMETERS:,} parameters")
         with self.program.explaining(None):
             self.simulation = Simulation(self.program, names, self.rng)
-            self.touched = self.simulation.generic(self.program.near(self.program.start, 0)).any(0)
+            self.touched = self.simulation.touched()
         if not self.touched.any():
             raise ScoreMatchingError(
                 f"{self.label}: nothing to estimate. Its density does not depend on {self.program.names()}."
@@ -66,7 +70,8 @@ class FieldLikelihood:
                 f"it depends on {self.touched.sum():,} parameters, past the {MAX_TOUCHED} that draws can give Z for"
             )
             raise Unreachable(self.label, reason, "Use fewer, or score matching with refine=False.")
-        self.starts = find_starts(planner, self.simulation, tick)
+        starts = find_starts(planner, self.simulation, tick)
+        self.start, self._later_starts = next(starts), starts
 
     def peak(self) -> tuple[np.ndarray, Spectrum]:
         """The estimate, and the spectrum of the curvature there."""
@@ -119,14 +124,15 @@ class FieldLikelihood:
     @cached_property
     def _masses(self) -> list[GaussianMass]:
         """Of every site, or of none."""
-        sites, points = self.simulation.sites, np.array(self.starts)
+        sites = self.simulation.sites
         if not (self.plan.allows(Shortcut.SPAN) and all(site.free.gaussian and not site.clamped for site in sites)):
             return []
-        self.starts = list(points[~self.simulation.improper(points)]) or self.starts
+        starts = chain([self.start], self._later_starts)
+        self.start = next((start for start in starts if not self.simulation.improper(start[None])[0]), self.start)
         try:
-            if self.simulation.improper(self.starts[0][None])[0]:
+            if self.simulation.improper(self.start[None])[0]:
                 raise Unsupported("no start was found where it is proper")
-            return [GaussianMass(site.free, self.starts[0], self.rng) for site in sites]
+            return [GaussianMass(site.free, self.start, self.rng) for site in sites]
         except Unsupported as reason:
             self.plan.note(Shortcut.SPAN, f"not taken, because {reason}")
             return []
@@ -136,7 +142,7 @@ class FieldLikelihood:
         if not (masses := self._masses):
             return None
         cost = sum(mass.target.size * (len(mass.slopes) + 3) for mass in masses)
-        return Given(self.program, lambda run: sum(mass(run)[0] for mass in masses), self.starts[0], cost)
+        return Given(self.program, lambda run: sum(mass(run)[0] for mass in masses), self.start, cost)
 
     def _exact_posterior(self) -> tuple[Posterior, Laplace]:
         assert self._exact is not None
@@ -145,8 +151,8 @@ class FieldLikelihood:
 
     def _ascend(self, sampled: bool) -> Peak:
         rest = Posterior(self.structure, Flat(self.program), jacobian=sampled)
-        # A start from the data alone may lie where a prior has no mass.
-        return FieldAscent(self.simulation, rest, self.touched, self.tick).find(rest.finite(self.starts))
+        starts = chain([self.start], self._later_starts, [self.program.start])
+        return FieldAscent(self.simulation, rest, self.touched, self.tick).find(starts)
 
     def _emulate(self, settings: Sampling) -> Emulated:
         peak, rng = self._ascend(True), self.rng
@@ -154,8 +160,9 @@ class FieldLikelihood:
         root = np.c_[spectrum.inverse_root, spectrum.vectors[:, ~spectrum.nonzero] / 4]
         root = root / np.maximum(constrained * np.linalg.norm(root, axis=1), 1)[:, None]
 
-        def sample(emulator: Emulator, last: np.ndarray | None) -> Draws:
+        def sample(settings: Sampling, emulator: Emulator, last: np.ndarray | None) -> Draws:
             posterior = Posterior(self.structure, Given(self.program, emulator, peak.point), jacobian=True)
+            settings = replace(settings, target_accept=max(settings.target_accept, _CAREFUL * emulator.is_bent))
             if last is not None and len(last) > 10 * len(peak.point):
                 factor = np.linalg.cholesky(np.atleast_2d(np.cov(last.T)) + 1e-6 * root @ root.T)
                 return posterior.sample(last[: settings.num_chains], factor, settings, rng)
@@ -165,13 +172,11 @@ class FieldLikelihood:
 
         # Too short a run could not show whether the emulator covers the posterior.
         enough = settings.num_chains * settings.num_samples >= PILOT.num_samples and settings.num_warmup >= 50
-        asked, settings = settings, settings if enough else replace(PILOT, progress=settings.progress)
-        found = emulate(self.simulation, self.touched, peak.point, root, sample, peak.phases)
-        if not enough:
-            settings, last = asked, rng.permutation(found.draws.positions.reshape(-1, len(peak.point)))
-            found = found._replace(draws=sample(found.emulator, last))
-        self._conclude(found.draws.positions.mean((0, 1)), found.text)
-        return found
+        first = partial(sample, settings if enough else PILOT)
+        found = emulate(self.simulation, self.touched, peak.point, root, first, peak.phases)
+        points = rng.permutation(found.draws.positions.reshape(-1, len(peak.point)))
+        self._conclude(points.mean(0, keepdims=True), found.text)
+        return found if enough else found._replace(draws=sample(settings, found.emulator, points))
 
     def _conclude(self, points: np.ndarray, source: str | None = None) -> None:
         """Confirm at the answer what was assumed, and say in the plan where Z came from: by default, a closed form."""
@@ -182,5 +187,5 @@ class FieldLikelihood:
             mass.verify(points)
         exact = f"in closed form, {' and '.join(mass.source for mass in self._masses)}, and no Monte Carlo error"
         self.plan.note(self.label, f"the likelihood, because {self.planner.reason}, with Z {source or exact}")
-        if anchors := sum(site.free.anchors.sum() for site in self.simulation.sites):
-            self.plan.note("Flat directions", f"{anchors:,}, so the likelihood is given one node of each component")
+        if anchors := sum(len(site.free.anchors.nodes) for site in self.simulation.sites):
+            self.plan.note("Given", f"the first node of {anchors:,} components, whose density is flat without it")

@@ -40,13 +40,13 @@ class FieldPriors(NamedTuple):
 
 
 def with_field_priors(planner: Planner, pilot: Callable[[Planner], Draws]) -> FieldPriors:
-    """`pilot` draws roughly from a planner's posterior, to show where a normalizer that has no closed form is needed."""
+    """`pilot` draws roughly from a planner's posterior, to show where a normalizer from draws is needed."""
     program, rng, run = planner.program, planner.rng, planner.program.probe(0)
     if not (names := [name for name in planner.structure.priors if is_field(run.sites[name])]):
         return FieldPriors(planner, lambda *_: None)
     planner.require_all_rows("the model has a latent field")
     exact = {name: mass for name in names if (mass := _closed_form(planner, name))}
-    masses = {name: _per_entry(run, name, lambda run, mass=mass: sum(mass(run))) for name, mass in exact.items()}
+    masses = {name: _per_entry(run, name, mass.log_normalizer) for name, mass in exact.items()}
 
     def normalized(masses: Mapping[str, Function]) -> Planner:
         return planner.with_program(replace(program, masses=masses))
@@ -54,7 +54,7 @@ def with_field_priors(planner: Planner, pilot: Callable[[Planner], Draws]) -> Fi
     emulator = None
     if others := [name for name in names if name not in exact]:
         label, simulation = f"The prior of site {listed(others)}", Simulation(program, others, rng)
-        touched = simulation.generic(program.near(program.start, 0)).any(0)
+        touched = simulation.touched()
         if not 0 < touched.sum() <= MAX_TOUCHED:
             raise ScoreMatchingError(
                 f"{label} depends on {touched.sum():,} parameters, and draws can give Z for 1 to {MAX_TOUCHED}. Give "
@@ -123,7 +123,7 @@ def _closed_form(planner: Planner, name: str) -> GaussianMass | None:
     except Unsupported as reason:
         plan.note(Shortcut.SPAN, f"not taken, because {reason}")
         return None
-    flat = f", across its {chains.anchors.sum():,} flat directions" * bool(chains.anchors.any())
+    flat = ", across its flat directions" * bool(len(chains.anchors.nodes))
     plan.note(f"The prior of site '{name}'", f"mass in closed form, {mass.source}{flat}, and no Monte Carlo error")
     return mass
 

@@ -1,22 +1,28 @@
 """Where the likelihood of a field or a single observation is first tried."""
 
+from collections.abc import Iterator
+from functools import partial
+
 import numpy as np
+from scipy import special
 
 from sm_ppl.backends import Array
-from sm_ppl.backends.linalg import gram_columns, symmetric
+from sm_ppl.backends.linalg import gram_columns, hessian, symmetric
 from sm_ppl.estimation.minimum import rough_starts
 from sm_ppl.estimation.newton import Tick, minimize
 from sm_ppl.normalizers.fields.scores import Simulation
 from sm_ppl.planning.planner import Planner
+from sm_ppl.samplers.fields.target import FieldTarget
 from sm_ppl.tracing.fields import Nodes
 from sm_ppl.tracing.validation import require_radians, require_valid_rows
 
 
-def find_starts(planner: Planner, simulation: Simulation, tick: Tick) -> list[np.ndarray]:
+def find_starts(planner: Planner, simulation: Simulation, tick: Tick) -> Iterator[np.ndarray]:
     """The most promising first: score matching's estimate, then points towards one that is surely proper."""
     program, blocks = planner.program, planner.structure.blocks
     if all(isinstance(block, Nodes) for block in blocks):
-        best = rough_starts(planner.reduced, tick)[0]
+        kinked = any(checks.is_kinked() for checks in planner.checks)
+        best = _by_contrasts(simulation, tick) if kinked else rough_starts(planner.reduced, tick)[0]
         for checks in planner.checks:
             checks.smoothness.check_period(best)
     else:
@@ -24,28 +30,53 @@ def find_starts(planner: Planner, simulation: Simulation, tick: Tick) -> list[np
         for block, site in zip(blocks, simulation.sites, strict=True):
             require_valid_rows(site.target.run, block)
             require_radians(block, site.target.data)
-    safe = _like_a_gaussian(simulation, tick)
-    if best is None:
-        return [safe, program.start]
-    if not simulation.improper(best[None])[0]:
-        return [best, (best + safe) / 2, safe]
-    return [best + share * (safe - best) for share in (0.02, 0.1, 0.5, 1)]
+    if best is not None and not simulation.improper(best[None])[0]:
+        yield best
+        shares: tuple[float, ...] = 0.5, 1
+    else:
+        shares = 0.02, 0.1, 0.5, 1
+    safe = _like_independent(simulation, tick)
+    yield from [safe, program.start] if best is None else [best + share * (safe - best) for share in shares]
 
 
-def _like_a_gaussian(simulation: Simulation, tick: Tick) -> np.ndarray:
-    """Where unbounded values have about the score of independent Gaussians. Without any, the model's own start."""
+def _by_contrasts(simulation: Simulation, tick: Tick) -> np.ndarray:
+    """Where each node is best told from a nearby value (Ceylan and Gutmann, 2018), which needs no derivative in it."""
+    program, backend, rng, pairs = simulation.program, simulation.program.backend, simulation.rng, []
+    for target in [site.target for site in simulation.sites if site.target.graph]:
+        free, discrete = target.space.split(target.space.position(target.data))
+        edges = target.graph.pairs if target.graph else np.zeros((1, 2), int)
+        steps = np.diff(free[rng.choice(edges, len(free))], axis=1)[:, 0]
+        for sign in (1, -1):
+            other, gain = target.space.row(backend.array(free + sign * steps), backend.array(discrete))
+            pairs.append((target, other, gain - target.space.row(backend.array(free), backend.array(discrete))[1]))
+
+    def loss(point: Array) -> Array:
+        run, xp, total = program.at(point), backend.xp, 0.0
+        for target, other, extra in pairs:
+            gains = target.differences(run.sites[target.name], backend.array(target.data), other)[0] + extra
+            total = total + xp.sum(
+                backend.logsumexp(xp.stack([xp.zeros_like(gains), xp.where(gains > -1e4, gains, -1e4)], axis=-1))
+            )
+        return total
+
+    size = sum(site.target.size for site in simulation.sites)
+    both, curvature = backend.on_numpy(backend.compile(backend.value_and_grad(loss))), hessian(backend, loss, 16 * size)
+    constrained = program.flags("constrained")
+    return minimize(both, lambda at, _: (curvature(at), size), program.start, constrained, tick, 1e-6, 60).point
+
+
+def _like_independent(simulation: Simulation, tick: Tick) -> np.ndarray:
+    """Where the slope in the data is about that of independent values, which is proper and has a single phase."""
     program, backend = simulation.program, simulation.program.backend
-    targets = [s.target for s in simulation.sites if s.target.support.unbounded and not s.target.space.discrete]
-    if not targets:
+    slopes = {site.target: slope for site in simulation.sites if (slope := _independent(site.target)) is not None}
+    if not (targets := list(slopes)):
         return program.start
 
     def gaps(point: Array) -> Array:
         run, found = program.at(point), []
-        for target in targets:
-            score = backend.grad(lambda x, target=target: target.log_density(run, x))(backend.array(target.data))
-            spread = target.spread
-            centre = target.data.mean(0 if target.graph else None)
-            found.append((score * backend.array(spread) + backend.array((target.data - centre) / spread)).reshape(-1))
+        for target, slope in slopes.items():
+            own = backend.grad(partial(target.log_density, run))(backend.array(target.data))
+            found.append(((own - backend.array(slope)) * backend.array(target.spread)).reshape(-1))
         return backend.xp.concat(found)
 
     size = sum(target.data.size for target in targets)
@@ -53,3 +84,12 @@ def _like_a_gaussian(simulation: Simulation, tick: Tick) -> np.ndarray:
     gram, constrained = gram_columns(backend, gaps, size), program.flags("constrained")
     found = minimize(both, lambda at, _: (symmetric(gram(at)[0]), size), program.start, constrained, tick, 1e-3, 40)
     return found.point
+
+
+def _independent(target: FieldTarget) -> np.ndarray | None:
+    """That of Bernoulli values or of Gaussians, or None on a support where any start is proper."""
+    (lower, upper), x = target.support.limits(target.width), target.data
+    mean = x.mean(0 if target.graph else None)
+    if not target.space.free and (upper - lower == 1).all():
+        return special.logit(np.clip(mean - lower, 0.5 / x.size, 1 - 0.5 / x.size)) + 0 * x
+    return (mean - x) / target.spread**2 if np.isinf(upper - lower).all() else None

@@ -1,11 +1,14 @@
 """Chains over a whole field, which take up dearer moves until they mix."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from sm_ppl.backends import Arrays, Function
 from sm_ppl.errors import ScoreMatchingError
-from sm_ppl.samplers.fields.gaussian import Exact, Quadratic, anchors, factorize, is_gaussian, precision
+from sm_ppl.samplers.fields.gaussian import Exact, Quadratic, factorize, is_gaussian, precision
 from sm_ppl.samplers.fields.gradients import Flips, Hamiltonian
+from sm_ppl.samplers.fields.intrinsic import Anchors
 from sm_ppl.samplers.fields.moves import Gibbs, Metropolis, Move, Reflections
 from sm_ppl.samplers.fields.target import POINT, FieldTarget, for_each
 
@@ -24,10 +27,17 @@ _PATIENCE = 4
 _MAX_DRIFT, _SIGNIFICANCE = 0.15, 4.5
 """A change between the halves of a window counts past so many standard deviations, and so many standard errors."""
 
+_STUCK = 20
+"""The most that one pair of chains adds to the mean autocorrelation time."""
+
 _MAX_EXACT = 12_000
 """The most nodes of a Gaussian field for which each chain keeps a factorization."""
 
 _LEAST_CHAINS = 32
+
+
+GiveUp = Callable[["FieldChains"], bool]
+"""Says whether chains that have not mixed yet are not worth waiting for."""
 
 
 class Unmixed(ScoreMatchingError):
@@ -43,8 +53,8 @@ class FieldChains:
 
     Attributes
     ----------
-    anchors : ndarray
-        Flags the nodes that stay at the data, since the field is flat without them.
+    anchors : Anchors
+        The nodes that stay at the data, since the field is flat without them.
     thinning : int
         The sweeps between two records.
     """
@@ -55,8 +65,11 @@ class FieldChains:
         """`generic` is the context of the target's own run, unless that has a point."""
         self.target, self.rng, self.thinning, space = target, rng, 1, target.space
         self.gaussian, self.count = is_gaussian(target), max(target.chunk, _LEAST_CHAINS)
-        self.anchors = anchors(target, generic or {POINT: target.backend.numpy(target.run.point)}, self.gaussian)
-        self.start, held = space.position(target.data), self.anchors[:, None] | (clamped & ~target.gaps)
+        self.anchors = Anchors.find(target, generic or {POINT: target.backend.numpy(target.run.point)}, self.gaussian)
+        # A chain mixes faster with its level free. Its states are then shifted back.
+        shifted = self.anchors.level & (not self.gaussian)
+        self._shifted, self.start = self.anchors.nodes[shifted & (not clamped)], space.position(target.data)
+        held = np.isin(np.arange(len(self.start)), self.anchors.nodes[~shifted])[:, None] | (clamped & ~target.gaps)
         self.frozen = held if target.support.coordinatewise else np.broadcast_to(held[:, :1], self.start.shape)
         self.positions = self.start[None]
         self.reserve: list[type[Move]] = []
@@ -84,7 +97,12 @@ class FieldChains:
 
     @property
     def states(self) -> np.ndarray:
-        return self.target.states(self.context, self.positions)
+        states, graph, nodes = self.target.states(self.context, self.positions), self.target.graph, self._shifted
+        if graph is None or not len(nodes):
+            return states
+        shifts = np.zeros((len(states), graph.components.max() + 1, 1))
+        shifts[:, graph.components[nodes], 0] = self.start[nodes, 0] - states[:, nodes, 0]
+        return states + shifts[:, graph.components]
 
     def improper(self, context: Arrays) -> np.ndarray:
         """Flags the contexts in which the mass is seen to be infinite."""
@@ -122,10 +140,17 @@ class FieldChains:
         for record in range(1 if isinstance(self.moves[0], Exact) else records):
             self._advance(2 * record < records)
 
-    def equilibrate(self, observe: Function, scatter: bool = False, patience: int = MAX_THINNING) -> np.ndarray:
-        """Run chains in one context until what they `observe` agrees among them and over time, and give its records.
+    def restart(self) -> None:
+        """From the data."""
+        self.positions, self.thinning = self.start[None], max(self.thinning // 2, 1)
 
-        With `scatter` they first move to far apart states, so that any other phase of the field is found.
+    def equilibrate(
+        self, observe: Function, scatter: bool = False, give_up: GiveUp | None = None, copies: int | None = None
+    ) -> np.ndarray:
+        """Run until what the chains `observe` agrees among them and over time, and give its records.
+
+        With `scatter` they first move to far apart states, so that any other phase of the field is found. All chains
+        have one context, or else each so many `copies` in a row do.
         """
         if isinstance(self.moves[0], Exact):
             return self.record(observe, WINDOW)
@@ -133,18 +158,21 @@ class FieldChains:
             self._scatter()
         waited = False
         while True:
-            self.burn(WINDOW // 3)
+            self.burn(WINDOW // 2)
             records = self.record(observe, WINDOW)
             if not np.isfinite(records).all():
                 raise Unmixed(f"{self.target.label}: its draws have a log density or a gradient that is not finite.")
-            drifts, slow = _judge(records)
+            drifts, times = _judge(records.reshape(WINDOW, -1, copies or self.count, records.shape[-1]))
+            # Once no move is left, a few contexts far out in the tails need not hold up the rest.
+            outliers = np.inf if self.reserve or not copies else _STUCK
+            slow = np.minimum(times, outliers).mean(0).max() > MAX_AUTOCORRELATION
             if not (drifts or slow):
                 return records
             if drifts and not waited:
                 waited = True
             elif self.reserve and self.thinning >= _PATIENCE:
                 self._escalate()
-            elif self.thinning >= min(patience, MAX_THINNING) or 2 * self.cost > _MAX_RECORD_COST:
+            elif self.thinning >= MAX_THINNING or 2 * self.cost > _MAX_RECORD_COST or (give_up and give_up(self)):
                 raise Unmixed(
                     f"{self.target.label}: chains by {self} did not mix in {WINDOW * self.thinning:,} sweeps. The "
                     "density may be at a sharp phase transition, be frustrated, or have separated modes."
@@ -166,7 +194,7 @@ class FieldChains:
             self.moves[-1].place(self.context)
 
     def _scatter(self) -> None:
-        """Some chains stay. The others have the data shuffled, or one low or one high value at every node."""
+        """Every other chain stays. The rest have the data shuffled, or one low or one high value at every node."""
         if self.target.graph is None:
             return
         space, order = self.target.space, np.argsort(self.start[:, 0])
@@ -174,7 +202,10 @@ class FieldChains:
         for node, end in ((low, space.lower), (high, space.upper)):
             node[space.free :] = np.where(space.enumerable, end, node[space.free :])
         moved = self.positions.copy()
-        moved[1::4], moved[2::4], moved[3::4] = self.rng.permutation(self.start), low, high
+        moved[1::4], moved[3::4] = low, high
+        # On an unbounded support a shuffle only makes steps that take long to wear down.
+        if np.isfinite(self.target.support.limits(self.target.width)).all():
+            moved[5::6] = self.rng.permutation(self.start)
         moved = np.where(self.frozen, self.positions, moved)
         possible = np.isfinite(self.target.log_densities(self.context, self.target.states(self.context, moved)))
         self.positions = np.where(possible[:, None, None], moved, self.positions)
@@ -186,12 +217,13 @@ class FieldChains:
         )
 
 
-def _judge(records: np.ndarray) -> tuple[bool, bool]:
-    """Whether the chains drift together, and whether they differ by more than short memories explain."""
-    records = records.reshape(*records.shape[:2], -1)
-    within, chains = records.var(0, ddof=1).mean(0), records.shape[1]
-    rounding = np.square(1e-9 * np.abs(records).max((0, 1)))
-    change = records[WINDOW // 2 :].mean(0) - records[: WINDOW // 2].mean(0)
-    least = np.maximum(_MAX_DRIFT**2 * within, _SIGNIFICANCE**2 * change.var(0, ddof=1) / chains) + rounding
-    between = WINDOW * records.mean(0).var(0, ddof=1)
-    return bool((change.mean(0) ** 2 > least).any()), bool((between > MAX_AUTOCORRELATION * within + rounding).any())
+def _judge(records: np.ndarray) -> tuple[bool, np.ndarray]:
+    """Whether the chains drift together, and the autocorrelation times that their differences suggest.
+
+    `records` has the shape (records, contexts, copies, features), and the times (contexts, features).
+    """
+    within, chains = records.var(0, ddof=1).mean(1), records[0, ..., 0].size
+    within = np.maximum(within, np.median(within, axis=0)) + np.square(1e-9 * np.abs(records).max((0, 1, 2))) + 1e-300
+    change = (records[WINDOW // 2 :].mean(0) - records[: WINDOW // 2].mean(0)) / np.sqrt(within[:, None])
+    least = np.maximum(_MAX_DRIFT, _SIGNIFICANCE * change.std((0, 1), ddof=1) / np.sqrt(chains))
+    return bool((np.abs(change.mean((0, 1))) > least).any()), WINDOW * records.mean(0).var(1, ddof=1) / within

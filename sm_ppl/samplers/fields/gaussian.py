@@ -9,14 +9,11 @@ from scipy.sparse.linalg import splu
 from sm_ppl.backends import Arrays
 from sm_ppl.data.edges import Edges
 from sm_ppl.samplers.fields.moves import Move
-from sm_ppl.samplers.fields.target import FieldTarget, for_each
+from sm_ppl.samplers.fields.target import FieldTarget
 from sm_ppl.supports import Real
 
 MAX_FACTORED = 300_000
 """The most nodes in one factorization, whose memory grows a little faster than they do."""
-
-_FLAT = 1e-9
-"""What rounding leaves of a change that cancels, as a share of its terms."""
 
 
 def is_gaussian(target: FieldTarget) -> bool:
@@ -59,32 +56,6 @@ def factorize(matrix: sparse.csc_array, free: np.ndarray, positive: bool = True)
     )
 
 
-def anchors(target: FieldTarget, context: Arrays, gaussian: bool) -> np.ndarray:
-    """Flags a node in each connected component that is flat in some direction, as an intrinsic field is.
-
-    With that node held, the rest is proper. `context` is one generic context.
-    """
-    graph, x, found = target.graph, target.data[None], np.zeros(len(target.data), bool)
-    if graph is None or target.support != Real():
-        return found
-    order, labels, context = np.argsort(target.gaps.any(1), stable=True), graph.components, for_each(context, 1)
-    firsts = order[np.unique(labels[order], return_index=True)[1]]
-    flat = np.ones(len(firsts), bool)
-    for shift in (1, -3.3):
-        gains, couplings = (each[0] for each in target.tables(context, x, x + shift * target.spread))
-        terms, owners = np.r_[gains, couplings], np.r_[labels, labels[graph.first]]
-        flat &= np.abs(np.bincount(owners, terms)) <= _FLAT * np.bincount(owners, np.abs(terms))
-    others = np.flatnonzero(~np.isin(np.arange(len(found)), firsts))
-    if gaussian and not flat.all() and len(others):
-        # An autoregression without a term for its first value is flat along a decaying path.
-        matrix = precision(graph, Quadratic.at(target, context)[0].entries)
-        if factor := factorize(matrix, others, positive=False):
-            links, own = matrix[others][:, firsts], matrix.diagonal()[firsts]
-            flat |= np.abs(own - links.T @ factor.solve(links.sum(1))) <= _FLAT * np.abs(own)
-    found[firsts[flat]] = True
-    return found
-
-
 class Exact(Move):
     """Independent draws (Rue, 2001). Chains with the same parameters share a factorization.
 
@@ -94,7 +65,7 @@ class Exact(Move):
         Flags the chains whose precision is positive definite.
     """
 
-    name, cost = "exact draws, by a sparse factorization", 60
+    name, cost = "a sparse factorization", 60
 
     def place(self, context: Arrays) -> None:
         graph, self.free = self.target.graph, np.flatnonzero(~self.frozen[:, 0])
@@ -104,7 +75,9 @@ class Exact(Move):
         self.laws = []
         for each in Quadratic.at(self.target, {name: values[firsts] for name, values in context.items()}):
             factor = factorize(precision(graph, each.entries), self.free)
-            root = factor and sparse.csr_array(factor.L * sparse.diags(np.sqrt(factor.U.diagonal())))[factor.perm_r]
+            root = (
+                factor and sparse.csr_array(factor.L @ sparse.diags_array(np.sqrt(factor.U.diagonal())))[factor.perm_r]
+            )
             self.laws.append((factor, root, each.slope[self.free, None]))
         self.proper = np.array([factor is not None for factor, *_ in self.laws])[self.owners]
 
