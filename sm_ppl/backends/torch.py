@@ -130,10 +130,10 @@ class Torch(Backend):
         return rows in foreign.sizes
 
     def take(self, x: Array, index: np.ndarray, axis: int) -> Array:
-        return torch.index_select(x, axis, torch.as_tensor(index, device=x.device))
+        return torch.index_select(x, axis, _indices(index, x))
 
     def add_at(self, x: Array, index: np.ndarray, values: Array) -> Array:
-        return torch.index_add(x, -1, torch.as_tensor(index, device=x.device), values)
+        return torch.index_add(x, -1, _indices(index, x), values)
 
     def logsumexp(self, x: Array) -> Array:
         return torch.logsumexp(x, -1)
@@ -190,3 +190,8 @@ class Torch(Backend):
         if isinstance(compiled, Loop):
             return compiled.route
         return "trace" if isinstance(compiled, Traced) and any(compiled.graphs.values()) else "eager"
+
+
+def _indices(index: np.ndarray, like: Array) -> Array:
+    """Narrower integers take a path that is many times slower under vmap."""
+    return torch.as_tensor(index, dtype=torch.int64, device=like.device)

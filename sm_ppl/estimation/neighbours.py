@@ -40,7 +40,9 @@ class Neighbours(Independent):
 
     def simulated(self, terms: Sequence[ModelTerm], point: np.ndarray, root: np.ndarray, method: str) -> Meat | None:
         rng = np.random.default_rng(self.reader.seed)
-        matrix = root.T @ sum(_covariance(term, point, rng) for term in terms) @ root
+        matrix = (
+            root.T @ sum(_covariance(*each, point, rng) for each in zip(terms, self.reader.held, strict=True)) @ root
+        )
         if not Spectrum.of(matrix).nonzero.all():
             return None
         return Meat(matrix, method if method == "temperature" else "simulated sandwich")
@@ -58,17 +60,17 @@ class Neighbours(Independent):
         return sparse.triu(sum(each + each.T for each in found) > 0).astype(float)
 
 
-def _covariance(term: ModelTerm, point: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def _covariance(term: ModelTerm, sample: Sample, point: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """That of the loss's gradient, over fields drawn at the estimate."""
     program, backend, name = term.program, term.backend, term.block.parts[0].name
     target, own = (
         FieldTarget.of_points(program, name),
-        ModelTerm(term.run, term.block, term.objective, term.scales, term.sample),
+        ModelTerm(term.run, term.block, term.objective, term.scales, sample),
     )
 
     def total(point: Array, x: Array) -> Array:
         run = program.run(program.at(point).values, {name: x.reshape(target.shape)})
-        return own.total(run, Sample(x, *term.sample[1:]))
+        return own.total(run, Sample(x, *sample[1:]))
 
     gradient = target.mapped(lambda context, x: backend.grad(total)(context[POINT], x))
     chains = FieldChains(target, rng)

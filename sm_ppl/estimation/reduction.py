@@ -5,12 +5,14 @@ from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
+import pandas as pd
 
 from sm_ppl.backends import Array, Function, Unsupported
 from sm_ppl.backends.linalg import BUDGET, CHUNK, Columns, Spectrum, gram_columns, square_root
 from sm_ppl.estimation.terms import ModelTerm, Sample
 from sm_ppl.shortcuts import Shortcut
 from sm_ppl.tracing.densities import Declared, InValues, Natural, Shared
+from sm_ppl.tracing.fields import Nodes
 from sm_ppl.tracing.program import Run
 
 MAX_TABLE = 60_000_000
@@ -38,8 +40,10 @@ def reduce_terms(terms: Sequence[ModelTerm], long: bool) -> list[ModelTerm]:
                 if quadratic.finite
                 else ModelTerm(term.run, term.block, term.objective, term.scales, term.sample)
             )
+        small = term.objective.discrete and len(term.sample.x) * term.width * family.size <= MAX_TABLE
+        if small and isinstance(term.block, Nodes):
+            return MergedTerm(term, family)
         if term.objective.discrete and family.standalone and not long:
-            small = len(term.sample.x) * term.width * family.size <= MAX_TABLE
             return (TabulatedTerm if small else LinearTerm)(term, family)
         return LinearTerm(term, family)
 
@@ -142,9 +146,7 @@ class TabulatedTerm(LinearTerm):
 
     def __init__(self, term: ModelTerm, family: Natural) -> None:
         super().__init__(term, family)
-        tabulate = self.backend.on_numpy(self.backend.compile(LinearTerm(term, family)._table))
-        tables = [tabulate(chunk) for chunk in self.chunks(self.sample)]
-        table = np.concatenate(tables)[: len(self.sample.x)].reshape(-1, family.size + 1)
+        table = self._tabulated(LinearTerm(term, family)).reshape(-1, family.size + 1)
         self.slopes = self.backend.array(np.ascontiguousarray(table[:, :-1]))
         self.base, self.cost = self.backend.array(table[:, -1].copy()), len(table)
 
@@ -156,6 +158,40 @@ class TabulatedTerm(LinearTerm):
 
     def _raw(self, natural: Array, sample: Sample) -> Array:
         return (self.slopes @ natural + self.base).reshape(len(sample.x), -1)
+
+    def _tabulated(self, plain: LinearTerm) -> np.ndarray:
+        """As `_table`, for the rows of `sample`."""
+        tabulate = self.backend.on_numpy(self.backend.compile(plain._table))
+        return np.concatenate([tabulate(chunk) for chunk in self.chunks(self.sample)])[: len(self.sample.x)]
+
+
+class MergedTerm(TabulatedTerm):
+    """The nodes of a field, of which those with the same value and the same log-ratios are one row of `sample`."""
+
+    def total(self, params: Run, sample: Sample) -> Array:
+        return super().total(params, self.sample)
+
+    def features(self, run: Run, sample: Sample, flat: Array = 0.0) -> Array:
+        return super().features(run, self.sample, flat)
+
+    def row_losses(self, run: Run) -> np.ndarray:
+        return super().row_losses(run)[self._owners]
+
+    def row_gradients(self, point: np.ndarray, step: np.ndarray, sample: Sample) -> np.ndarray:
+        return super().row_gradients(point, step, self.sample).take(self._owners, 0)
+
+    def _tabulated(self, plain: LinearTerm) -> np.ndarray:
+        backend, size = self.backend, self.family.size
+        raw, x = backend.on_numpy(backend.compile(plain._raw)), backend.numpy(self.sample.x)
+        base = raw(np.zeros(size), self.sample)
+        columns = [*(raw(unit, self.sample) - base for unit in np.eye(size)), base]
+        hashes = pd.util.hash_pandas_object(pd.DataFrame(np.concatenate([*columns, x], 1), copy=False), index=False)
+        self._owners, distinct = pd.factorize(hashes)
+        examples = np.empty(len(distinct), int)
+        examples[self._owners] = np.arange(len(x))
+        count = np.bincount(self._owners, backend.numpy(self.sample.count))
+        self.sample = Sample(backend.array(x[examples]), backend.array(count), self.sample.noise[: len(count)], {})
+        return np.stack([each[examples] for each in columns], -1)
 
 
 class QuadraticTerm(LinearTerm):

@@ -26,6 +26,9 @@ from sm_ppl.tracing.program import Program, Run
 from sm_ppl.tracing.structure import Structure
 from sm_ppl.tracing.validation import require_finite_loss, require_radians, require_valid_rows
 
+_MANY_ROWS = 100_000
+"""Among so many, one shuffle shows any way in which rows read each other."""
+
 
 def make_terms(
     run: Run, structure: Structure, options: Options, data: Data, kept: Sequence[np.ndarray] | None = None
@@ -240,8 +243,8 @@ class Checks:
         """Whether each row's log density stays as it is when other rows are replaced."""
         log_densities = partial(self.smoothness.log_densities, point)
         before = log_densities(self.x)
-        for fixed in rng.random((3, len(self.x))) < 0.5:
-            after = log_densities(np.where(fixed[:, None], self.x, rng.permutation(self.x)))
+        for fixed in rng.random((3 if len(self.x) < _MANY_ROWS else 1, len(self.x))) < 0.5:
+            after = log_densities(np.where(fixed[:, None], self.x, self.x[rng.permutation(len(self.x))]))
             if not np.allclose(after[fixed], before[fixed], 1e-13, 0, equal_nan=True):
                 return False
         return bool(np.isfinite(before).any())

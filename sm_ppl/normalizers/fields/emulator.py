@@ -101,7 +101,7 @@ class Emulator:
         value = value + self._bridge(backend, z) if self._bridge else value
         for level, slope in zip(levels, slopes, strict=True):
             value = value + backend.logsumexp(xp.stack([0 * level, level + slope @ z]))
-        past = xp.abs(z) - REACH
+        past = (xp.sqrt(z @ z + 1e-6) if len(z) <= MAX_DIRECTIONS else xp.abs(z)) - REACH
         return value + guard * xp.sum(xp.where(past > 0, past, 0.0) ** 2)
 
     @property

@@ -15,8 +15,8 @@ _DEGREES = {1: 6, 2: 5, 3: 4, 4: 4, 5: 3, 6: 3, 7: 3, 8: 3, 9: 3}
 _SATURATION = 4.0
 """Powers above the second level off around here, so that they cannot run away beyond the points."""
 
-_PRIOR_SCALE = 0.5
-"""Of the coefficients of those powers."""
+_DECAY = 0.25
+"""The prior scale of those powers' coefficients falls by this for each degree, from the size of the gradients."""
 
 
 def monomials(size: int, quadratic: bool = False) -> np.ndarray:
@@ -51,19 +51,17 @@ class Polynomial(NamedTuple):
             design += sparse.csr_array((entries.ravel(), (rows.ravel(), np.tile(used, count))), design.shape)
         weighted = design.T * (1 / variances.ravel())
         normal = (weighted @ design).toarray()
-        normal[np.diag_indices(len(terms))] += (terms[:, 0] > size) / _PRIOR_SCALE**2 + 1e-10 * np.diag(normal) + 1e-30
+        degrees, typical = (terms > 0).sum(1), max(float(np.median(np.abs(gradients))), 1.0)
+        normal[np.diag_indices(len(terms))] += (
+            (degrees > 2) / (typical * _DECAY ** (degrees - 2.0)) ** 2 + 1e-10 * np.diag(normal) + 1e-30
+        )
         coefficients = linalg.cho_solve(linalg.cho_factor(normal), weighted @ gradients.ravel())
         return cls(terms, coefficients), gradients - (design @ coefficients).reshape(z.shape)
 
     @property
     def curvature(self) -> float:
         """A bound on how fast its terms of degree two can grow."""
-        second = (self.terms[:, 1] > 0) & (self.terms[:, 0] == self.terms[:, 0].clip(max=self.size))
-        return float(np.linalg.norm(self.coefficients[second]))
-
-    @property
-    def size(self) -> int:
-        return int((self.terms[:, 1] == 0).sum())
+        return float(np.linalg.norm(self.coefficients[(self.terms > 0).sum(1) == 2]))
 
     def __call__(self, xp: Any, z: Array) -> Array:
         inputs = _inputs(xp, z)
