@@ -3,7 +3,7 @@
 import itertools
 
 import numpy as np
-from scipy import special
+from scipy import optimize, special
 
 
 def lattice(rows, columns):
@@ -61,8 +61,6 @@ def spins(t):
 
 def peak(log_likelihood, start):
     """The maximum, and standard errors from the curvature there."""
-    from scipy import optimize
-
     with np.errstate(all="ignore"):
         t = optimize.minimize(lambda t: -np.nan_to_num(log_likelihood(t), nan=-1e100), start, jac="3-point").x
     steps, corners = 1e-4 * np.eye(len(t)), [(1, 1), (1, -1), (-1, 1), (-1, -1)]

@@ -151,7 +151,7 @@ class FieldAscent:
                     break
             else:
                 slope, turn = -now.gradient @ step, new.gradient - now.gradient
-                if new.gradient @ step < _OVERSHOOT * slope + 3 * np.sqrt(now.noise(step[:, None])[0]):
+                if new.gradient @ step <= _OVERSHOOT * slope + 3 * np.sqrt(now.noise(step[:, None])[0]):
                     radius *= 2 if length > radius and new.gradient @ step < 0 else 1
                     now, final, damping = new, last, damping / 2
                     self.tick(now.point)
