@@ -94,7 +94,8 @@ class LinearTerm(ModelTerm):
         if self.objective.quadratic:
             return self.block.width * self.objective.features_per_column
         any_density = replace(self.frozen(None, self.sample), log_density=lambda x: x[:, 0])
-        return self.objective.features(any_density, self.sample.x[:2], self.sample.noise[:2]).shape[1]
+        x, noise = self.sample.x, self.sample.noise
+        return self.backend.compile(lambda: self.objective.features(any_density, x[:2], noise[:2]))().shape[1]
 
     def natural_at(self, point: Array) -> Array:
         return self.family.natural(self.program.at(point))

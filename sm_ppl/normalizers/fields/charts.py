@@ -51,8 +51,8 @@ def by_values(program: Program, touched: np.ndarray, free: bool) -> Chart:
     return Chart.of(program, coordinates)
 
 
-def natural(simulation: Simulation, plain: Chart, points: np.ndarray) -> Chart:
-    """`plain` if the log density is near linear in it over `points`, and otherwise the tangent family's parameters.
+def natural(simulation: Simulation, plain: Chart, points: np.ndarray) -> Chart | None:
+    """The tangent family's natural parameters, unless the log density is near linear in `plain` over `points`.
 
     Those come from the log densities of a few draws. For an exponential family they are its own, however the model
     computes them, as from a hierarchy that is not centred.
@@ -71,7 +71,7 @@ def natural(simulation: Simulation, plain: Chart, points: np.ndarray) -> Chart:
     table, design = np.array(list(map(evaluate, points))), np.c_[np.ones(len(points)), values - values.mean(0)]
     design = design / np.maximum(np.linalg.norm(design, axis=0), 1e-300)
     if np.std(table - design @ np.linalg.lstsq(design, table)[0]) < _MAX_BEND:
-        return plain
+        return None
     tangents = Chart.of(program, gains).linearized(points[:1])[1][0] * points.std(0)
     rank = Spectrum.of(tangents.T @ tangents).nonzero.sum()
     inverse = backend.array(np.linalg.pinv(tangents[:, linalg.qr(tangents, mode="r", pivoting=True)[1][:rank]]))

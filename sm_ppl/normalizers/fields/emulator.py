@@ -73,16 +73,16 @@ class Emulator:
     def __init__(
         self, simulation: Simulation, first: Scores, chart: Chart, points: np.ndarray, phases: Sequence[Phase] = ()
     ) -> None:
-        self.chart, self.backend = chart, simulation.program.backend
+        self.chart, self.scores, self.backend = chart, first, simulation.program.backend
         coordinates, jacobians = chart.linearized(points)
         self.centre, self.whiten = coordinates.mean(0), _whitening(coordinates)
         z, spread = (coordinates - self.centre) @ self.whiten, points.std(0)
         # A gradient in the parameters, times this, is the gradient in z.
         self._pull = np.linalg.pinv(self.whiten.T @ jacobians * spread, 1e-9) * spread[:, None]
-        scores = self._draw(simulation, first)
+        scores = self._draw(simulation)
         self.draws, gradients, noise = scores.free[..., 0].size, scores.by_chain, _noise(scores)
         self.fit = _fit(monomials(z.shape[1]), z, gradients, noise)
-        if self.fit.misfit.max() > _BRIDGE_MISFIT and not simulation.sites[0].is_prior:
+        if self.is_strained and not simulation.sites[0].is_prior:
             directions = np.linalg.svd(self.fit.residuals, full_matrices=False)[2][:MAX_DIRECTIONS].T
             bridge = Bridge.fitted(z, scores.free, directions)
             values, slopes = bridge.at(z)
@@ -105,6 +105,11 @@ class Emulator:
         return value + guard * xp.sum(xp.where(past > 0, past, 0.0) ** 2)
 
     @property
+    def is_strained(self) -> bool:
+        """Whether a bridge, or other coordinates, might serve it better."""
+        return bool(self.fit.misfit.max() > _BRIDGE_MISFIT)
+
+    @property
     def is_bent(self) -> bool:
         """Whether it has a sharp bend, on which NUTS needs short steps."""
         return bool(self.fit.bridge or self._has_wall)
@@ -119,17 +124,17 @@ class Emulator:
         shifts = np.linalg.norm(covariance * self.fit.error, axis=1) / spread
         return float(shifts.max()), float((self.fit.misfit * spread).max())
 
-    def _draw(self, simulation: Simulation, scores: Scores) -> Scores:
+    def _draw(self, simulation: Simulation) -> Scores:
         """Scores in z, with the records of a point's second chain after those of its first."""
 
         def converted() -> Scores:
-            pairs = (np.concatenate([each[:, ::2], each[:, 1::2]]) for each in scores)
+            pairs = (np.concatenate([each[:, ::2], each[:, 1::2]]) for each in self.scores)
             return Scores(*(np.einsum("tjp,jpr->tjr", each, self._pull) for each in pairs))
 
-        records, variance = len(scores.free), np.median(_noise(converted()), axis=0).max() / len(self._pull)
+        records, variance = len(self.scores.free), np.median(_noise(converted()), axis=0).max() / len(self._pull)
         needed = min(int(records * variance / _AIMED_ERROR**2), simulation.affordable(_DEAR, 0, _MAX_RECORDS))
         if (more := max(needed, simulation.affordable(_CHEAP, 0, _CHEAP_RECORDS)) - records) > records / 4:
-            scores = scores.joined(simulation.draw(more))
+            self.scores = self.scores.joined(simulation.draw(more))
         return converted()
 
     def _freeze(self, z: np.ndarray, phases: Sequence[Phase]) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.normalizers.fields.bridge import MAX_DIRECTIONS
-from sm_ppl.normalizers.fields.charts import Chart, by_values, natural
+from sm_ppl.normalizers.fields.charts import by_values, natural
 from sm_ppl.normalizers.fields.emulator import MAX_MISFIT, Emulator, points_for
 from sm_ppl.normalizers.fields.phases import Phase
 from sm_ppl.normalizers.fields.scores import Simulation
@@ -58,9 +58,10 @@ def emulate(
     for _ in range(_ROUNDS):
         points = _usable(simulation, centre if phases or pool is None else middle, middle + offsets, phases)
         simulation.restore(settled)
-        first = simulation.spread(points)
-        chart: Chart = plain if prior else natural(simulation, plain, points)
-        emulator = Emulator(simulation, first, chart, points, phases)
+        emulator = Emulator(simulation, simulation.spread(points), plain, points, phases)
+        # Natural parameters cost a sampler some passes over the field at each step.
+        if emulator.is_strained and not prior and (chart := natural(simulation, plain, points)):
+            emulator = Emulator(simulation, emulator.scores, chart, points, phases)
         draws = sample(emulator, pool)
         pool = rng.permutation(draws.positions.reshape(-1, len(centre)))
         z = emulator.standardized(pool[:_CHECKED])
