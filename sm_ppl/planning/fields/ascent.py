@@ -117,14 +117,14 @@ class FieldAscent:
         raise failures[0]
 
     def _climb(self, now: Round) -> Round:
-        """To a round at the peak, whose chains came from far apart."""
+        """To a round near the peak or, unless that is enough, to one at it whose chains came from far apart."""
         radius, damping = max(3.0, self.size**0.5 / 4), np.zeros_like(now.curvature)
         final, failures, at_edge, failure = False, 0, 0, None
         for _ in range(_ROUNDS):
             # The data counts as one more draw, so that a statistic which no draw shows does not ask for a leap.
             metric = now.curvature + np.outer(now.gradient, now.gradient) / (self.size + now.scores.free[..., 0].size)
             left = now.decrement(Spectrum.of(metric).inverse_root)
-            if final and left < (_NEAR if self.rough else _AT_PEAK):
+            if (self.rough and left < _NEAR) or (final and left < _AT_PEAK):
                 return now
             # As in `minimize`, steps on a log scale stay near one.
             metric = metric + np.diag(self.constrained * np.abs(now.gradient))
@@ -134,9 +134,6 @@ class FieldAscent:
             root = Spectrum.of(metric + damping).inverse_root
             length = float(np.linalg.norm(now.gradient @ root))
             step, last = -root @ root.T @ now.gradient * min(1, radius / max(length, 1e-300)), left < _NEAR
-            if last and self.rough:
-                now, final = self._round(now.point, True), True
-                continue
             before = self.simulation.saved()
             if min(length, radius) > _FAR:
                 for chains in self.simulation.chains:
@@ -179,10 +176,10 @@ class FieldAscent:
 
         scores = simulation.settle(point, final, give_up)
         wanted = -(-_DRAWS_PER_PARAMETER * self.touched.sum() // simulation.count)
-        if final and not self.rough:
+        if final:
             wanted = max(4 * wanted, simulation.affordable(_CHEAP, 24, -(-_CHEAP_DRAWS // simulation.count)))
         now = self._with_records(point, scores, wanted)
-        if final and not self.rough:
+        if final:
             variance = now.noise(Spectrum.of(now.curvature).inverse_root).max(initial=0)
             wanted = min(int(len(now.scores.free) * variance / _AIMED_ERROR**2), simulation.affordable(_DEAR, 0, 400))
         return self._with_records(point, now.scores, wanted)
