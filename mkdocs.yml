@@ -3,7 +3,7 @@ theme: readthedocs
 nav:
   - index.md
   - Getting started: [pyro.md, numpyro.md]
-  - Guides: [models.md, choosing.md, supports.md, checks.md, likelihood.md, analyses.md, networks.md, graphs.md, scale.md, saving.md]
+  - Guides: [models.md, choosing.md, supports.md, checks.md, likelihood.md, analyses.md, fields.md, networks.md, graphs.md, scale.md, saving.md]
   - Reference: [api.md, mathematics.md, benchmarks.md, architecture.md]
 validation:
   omitted_files: warn

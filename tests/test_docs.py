@@ -94,7 +94,17 @@ def analyses(page, printed):
     assert abs(np.log(draws(page.idata, "tau") / 4).mean()) < 4 * np.log(draws(page.idata, "tau")).std()
 
 
+def fields(page, printed):
+    """The nodes were drawn independently, with a slope of one."""
+    t = draws(page.idata, "t")
+    assert (np.abs(t.mean(0) - [0, 1, 0]) < 4 * t.std(0)).all()
+    assert (np.isnan(page.x) | (draws(page.completed, "x", "posterior_predictive") == page.x)).all()
+    assert_close(draws(page.new, "x", "posterior_predictive").mean(), np.nanmean(page.x), atol=0.03)
+    assert_close(draws(page.smoothed, "effect").mean(0), np.log(page.rates), atol=0.6)
+
+
 CHECKS = {
+    "fields": fields,
     "analyses": analyses,
     "README": geyser,
     "architecture": lambda page, _: assert_recovers(page.fit, 0, 0.1),
@@ -135,4 +145,7 @@ def test_example(path, source, monkeypatch, capsys):
     if path.stem == "restored_digits":
         learned, gaussian = np.array(re.findall(r"RMS error (\S+) .* hold (\d+)%", printed), float)
         assert learned[0] < gaussian[0] and learned[1] > 80
+    if path.stem == "bramble_map":
+        seen, low, high = map(int, re.search(r"canes: (\d+), predicted (\d+) to (\d+)", printed).groups())
+        assert low < seen < high
     assert "save" not in source or list(Path("output").glob(f"{path.stem}*.png"))

@@ -52,9 +52,9 @@ class Fitting(Verb):
         """Estimate a model's param and latent sites, in float64.
 
         The estimate is the likelihood's global peak wherever its normalizer is within reach, and otherwise that of
-        score matching. Without priors it has sandwich standard errors. With priors it is the posterior's mode in
-        constrained coordinates, with errors from its curvature. A network is trained by minibatch, keeping the
-        averaged weights with the lowest held-out loss.
+        score matching. Without priors it has sandwich standard errors, or for a field those of the information. With
+        priors it is the posterior's mode in constrained coordinates, with errors from its curvature. A network is
+        trained by minibatch, keeping the averaged weights with the lowest held-out loss.
 
         Parameters
         ----------
