@@ -16,7 +16,7 @@ from scipy import sparse, stats
 from sklearn.linear_model import LogisticRegression
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("study", choices=["size", "exchange", "coverage"])
+parser.add_argument("study", choices=["size", "exchange", "coverage", "transition"])
 parser.add_argument("--host", default="numpyro")
 parser.add_argument("--side", type=int, help="one size, in this process")
 parser.add_argument("--repeats", type=int, default=300)
@@ -56,6 +56,10 @@ def gibbs(s, t, sweeps, rng):
             up = uniform * (1 + np.exp(field + coupling * around(s))) < 1
             s = s + colour * (2 * up.view(np.int8) - 1 - s)
     return s
+
+
+def statistics(s):
+    return np.stack([s.sum((-2, -1)), (s * around(s)).sum((-2, -1)) / 2], -1)
 
 
 def draw_ising(truth, side, count, rng, sweeps=3000):
@@ -114,9 +118,6 @@ def size(side):
 
 def exchange(s, mean, covariance, sweeps, steps, rng, chains=8):
     """Murray, Ghahramani and MacKay (2006), at its best: with the posterior's covariance, and started inside it."""
-
-    def statistics(s):
-        return np.stack([s.sum((-2, -1)), (s * around(s)).sum((-2, -1)) / 2], -1)
 
     root, own, found = np.linalg.cholesky(covariance), statistics(s), []
     t = mean + rng.standard_normal((chains, 2)) @ root.T
@@ -206,13 +207,35 @@ def coverage():
         print(f"| {name} | {side} | {' | '.join(cells)} |", flush=True)
 
 
+def at_the_transition(truth=(0.0, 0.42)):
+    """The coverage of exact Bayes on the same fields, with Z from plain Gibbs draws on a grid of parameters."""
+    rng, grid = (
+        np.random.default_rng(1),
+        np.array([(h, j) for j in np.arange(0.37, 0.465, 0.01) for h in (0, 0.01, 0.03, 0.08)]),
+    )
+    drawn = np.concatenate([statistics(gibbs(np.ones((300, 32, 32), np.int8), t[None], 1500, rng)) for t in grid])
+    # Without a field the two phases are mirror images, and so are the draws at opposite fields.
+    drawn, grid = np.r_[drawn, drawn * [-1, 1]], np.r_[grid, grid * [-1, 1]]
+    table, log_z = drawn @ grid.T, np.zeros(len(grid))
+    for _ in range(600):
+        weights = -special.logsumexp(table - log_z, 1)
+        log_z = special.logsumexp(table + weights[:, None], 0)
+    axes = np.linspace(-0.1, 0.1, 400), np.linspace(0.35, 0.48, 66)
+    points = np.stack(np.meshgrid(*axes, indexing="ij"), -1)
+    log_z = np.array([special.logsumexp(drawn @ row.T + weights[:, None], 0) for row in points])
+    hits = []
+    for own in statistics(draw_ising(truth, 32, options.repeats, np.random.default_rng(0))):
+        posterior = special.softmax(points @ own - log_z)
+        below = [np.interp(truth[k], axes[k], (m := posterior.sum(1 - k)).cumsum() - m / 2) for k in (0, 1)]
+        hits.append(np.abs(np.array(below) - 0.5) < 0.45)
+    print(np.mean(hits, 0))
+
+
 if options.side:
     size(options.side)
 elif options.study == "size":
     print(f"| nodes | first call, s | second | logistic regression | GB | default |\n{'|---' * 6}|", flush=True)
     for side in (100, 316, 1000):
         subprocess.run([sys.executable, __file__, "size", "--host", options.host, "--side", str(side)], check=True)
-elif options.study == "exchange":
-    against_exchange()
 else:
-    coverage()
+    {"exchange": against_exchange, "coverage": coverage, "transition": at_the_transition}[options.study]()

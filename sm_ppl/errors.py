@@ -13,6 +13,8 @@ from typing import Any
 MAX_OUTPUT = 250_000_000
 """The most numbers that one call returns: 2 GB."""
 
+THIN = "Thin the posterior first, as in idata.isel(draw=slice(None, None, 10))"
+
 
 class ScoreMatchingError(ValueError):
     """A call was refused. The message names the site, the cause and the remedy."""

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 from fields import Strip, laplacian, lattice, peak, spins
 from helpers import assert_close, assert_mean, assert_moments, assert_peak, draws, grid_moments, no_guide, numpy
-from scipy import sparse, special, stats
+from scipy import signal, sparse, special, stats
 from sklearn.linear_model import LogisticRegression
 
 from sm_ppl import ScoreMatchingError
@@ -18,7 +18,8 @@ DRAWN = {"within": 0.25, "errors": 0.13}
 SHORT = {"num_chains": 2, "num_warmup": 300, "seed": 0}
 STRIP = Strip(30, 4)
 
-pytestmark = pytest.mark.filterwarnings("ignore:The chains may not have converged. \\d+ transitions")
+# Two short chains have a noisy R-hat. Their moments are held to the truth.
+pytestmark = pytest.mark.filterwarnings("ignore:The chains may not have converged")
 
 
 def ising(lib, edges, prior=None):
@@ -176,12 +177,66 @@ def test_a_conditional_autoregression_in_natural_units(one, rng, gaps):
     assert_peak(fit, peak(log_likelihood, [500, 20, 3.4, 0.7]), **({**DRAWN, "errors": 0.25} if gaps else {}))
 
 
-def test_a_series_without_a_term_for_its_first_value_is_given_that(one, rng):
-    x = np.zeros(200)
-    for i in range(199):
-        x[i + 1] = 0.8 * x[i] + rng.normal()
-    fit = one.sm.fit(series(one, 200, lambda t, a, b: -((b - t[0] * a) ** 2) * one.xp.exp(-2 * t[1]) / 2, [0, 0]), x)
-    assert_peak(fit, peak(lambda t: stats.norm.logpdf(x[1:], t[0] * x[:-1], np.exp(t[1])).sum(), [0.5, 0]), **DRAWN)
+@pytest.mark.parametrize(("gaps", "backwards"), [([], False), ([0, 1, 30, 31], False), ([40], True)])
+def test_a_series_without_a_term_for_its_first_value_is_given_that(one, rng, gaps, backwards):
+    """Its nodes' conditionals are also those of an explosive series, with one over the coefficient."""
+    x = signal.lfilter([1], [1, -0.8], rng.normal(size=80))
+    x[gaps], edges = np.nan, lattice(80, 1)
+    seen = np.flatnonzero(~np.isnan(x))
+
+    def model(x):
+        t = one.param("t", [0, 0])
+
+        def step(a, b):
+            return -((b - t[0] * a) ** 2) * one.xp.exp(-2 * t[1]) / 2
+
+        field = one.sm.MarkovField(edges[:, ::-1], edge=lambda b, a: step(a, b)) if backwards else None
+        one.sample("x", field or one.sm.MarkovField(edges, edge=step), obs=x)
+
+    def log_likelihood(t):
+        decay = t[0] ** np.diff(seen)
+        scale = np.exp(t[1]) * np.sqrt((1 - decay**2) / (1 - t[0] ** 2))
+        return stats.norm.logpdf(x[seen[1:]], decay * x[seen[:-1]], scale).sum()
+
+    assert_peak(one.sm.fit(model, x, missing="marginalize"), peak(log_likelihood, [0.5, 0]), **DRAWN)
+
+
+def test_a_positive_series_is_given_its_first_value_too(one, rng):
+    logs, log = signal.lfilter([1], [1, -0.6], rng.normal(size=80)), one.xp.log
+    model = series(
+        one, 80, lambda t, a, b: -((log(b) - t * log(a)) ** 2) / 2 - log(b), [0], support=one.constraints.positive
+    )
+    squares = logs[:-1] @ logs[:-1]
+    assert_peak(one.sm.fit(model, np.exp(logs)), (logs[1:] @ logs[:-1] / squares, squares**-0.5), **DRAWN)
+
+
+def test_angles_are_drawn_without_data(one):
+    model = series(one, 30, lambda t, a, b: t * one.xp.cos(a - b), 0, support=one.sm.circular)
+    fit = one.sm.fit(model, np.random.default_rng(0).vonmises(0, 1, 30).cumsum() % (2 * np.pi), refine=False)
+    x = one.sm.sample_predictive(model, fit, None, num_samples=400, seed=0)["posterior_predictive"]["x"].to_numpy()
+    t = float(fit.params["t"])
+    assert_mean(
+        np.stack([np.cos(x), np.cos(x - np.roll(x, 1, -1))], -1)[:, :, 1:].mean(2), [0, special.i1(t) / special.i0(t)]
+    )
+
+
+@pytest.mark.numpyro
+def test_a_centred_hierarchy_on_few_nodes_keeps_its_heavy_tails(one):
+    """Without a coupling the field is a logistic regression, whose effects can be integrated out."""
+    ones, groups = np.array([5, 5, 3, 2, 1, 4, 0, 4]), np.arange(48) // 6
+    z = stats.norm.ppf((np.arange(400) + 0.5) / 400)
+
+    def model(x):
+        effects = one.sample("effects", one.dist.Normal(0.0, one.xp.exp(one.normal("t", 1))).expand([8]).to_event(1))
+        one.sample("x", one.sm.Autologistic(lattice(6, 8), effects[groups], 0.0), obs=x)
+
+    def log_density(t):
+        return (
+            special.logsumexp(np.outer(ones, np.exp(t) * z) - 6 * np.logaddexp(0, np.exp(t) * z), 1).sum() - t * t / 2
+        )
+
+    idata = one.sm.sample_posterior(model, np.arange(48) % 6 < ones[groups], **SHORT)
+    assert_moments(idata["posterior"]["t"], *grid_moments(log_density, np.linspace(-4, 4, 160)), 0.15)
 
 
 @pytest.mark.numpyro
@@ -223,10 +278,10 @@ def test_a_field_that_is_all_alike_has_no_finite_estimate(one):
         one.sm.fit(ising(one, lattice(5, 5)), np.ones(25))
 
 
-@pytest.mark.parametrize("kind", ["intrinsic", "proper", "by draws"])
+@pytest.mark.parametrize("kind", ["intrinsic", "proper", "by draws", "jitter"])
 def test_a_latent_field_learns_its_precision(one, rng, kind):
-    """The graph has an island, and a second component. The last prior only hides that it is a Gaussian."""
-    edges, ridge = np.r_[lattice(4, 4), 16 + lattice(3, 2)], 0.3 * (kind == "proper")
+    """The graph has an island, and a second component. The prior by draws only hides that it is a Gaussian."""
+    edges, ridge = np.r_[lattice(4, 4), 16 + lattice(3, 2)], {"proper": 0.3, "jitter": 1e-8}.get(kind, 0)
     values, vectors = np.linalg.eigh(laplacian(edges, 23))
     y, size = np.sin(np.arange(23) / 3) + 0.3 * rng.normal(size=23), abs if kind == "by draws" else lambda v: v
 
@@ -239,12 +294,47 @@ def test_a_latent_field_learns_its_precision(one, rng, kind):
 
     def log_density(log_tau):
         precisions = np.exp(log_tau) * values + ridge
-        kept = precisions > 1e-9
+        kept = values + ridge > 1e-9
         return stats.norm.logpdf((y @ vectors)[kept], 0, np.sqrt(1 / precisions[kept] + 0.09)).sum() - log_tau**2 / 2
 
     posterior = one.sm.sample_posterior(model, y, **SHORT)["posterior"]
     assert ("closed form" in posterior.attrs["plan"]) == (kind != "by draws")
     assert_moments(posterior["log_tau"], *grid_moments(log_density, np.linspace(-4, 5, 200)), 0.05)
+
+
+def test_a_latent_field_far_from_zero_has_the_density_of_a_multivariate_normal(one, rng):
+    edges, y = lattice(3, 3), 1e4 + rng.normal(size=9)
+
+    def model(y):
+        tau, mean = one.xp.exp(one.normal("t", 1)), one.normal("mean", 1, loc=1e4)
+        field = one.sm.MarkovField(
+            edges, node=lambda v: -((v - mean) ** 2) / 2, edge=lambda a, b: -tau * (a - b) ** 2 / 2
+        )
+        one.observe(one.dist.Normal(one.sample("z", field), 1.0), y)
+
+    def log_density(t):
+        covariance = np.linalg.inv(np.eye(9) + np.exp(t) * laplacian(edges, 9)) + np.eye(9) + 1
+        return stats.multivariate_normal.logpdf(y - 1e4, cov=covariance) - t * t / 2
+
+    idata = one.sm.sample_posterior(model, y, **SHORT)
+    assert_moments(idata["posterior"]["t"], *grid_moments(log_density, np.linspace(-5, 5, 100)), 0.05)
+
+
+def test_small_fields_can_be_rows_whose_likelihoods_are_compared(one, rng):
+    strip = Strip(2, 3)
+    x = np.array([strip.draw(*spins([0.1, 0.3]), rng) for _ in range(40)])
+
+    def model(x):
+        t = one.param("t", [0, 0])
+        field = one.sm.Autologistic(strip.edges, t[0], t[1])
+        one.observe(
+            one.sm.Unnormalized(field.log_density, support=one.constraints.boolean, event_shape=field.event_shape), x
+        )
+
+    fit = one.sm.fit(model, x)
+    answer = peak(lambda t: sum(strip.log_likelihood(each, np.r_[0, t[0]], np.diag([0, t[1]])) for each in x), [0, 0])
+    assert_close(fit.params["t"], answer[0], atol=1e-3)
+    assert np.isfinite(one.sm.compare({"only": fit})["loss"]).all()
 
 
 def test_svi_on_a_field_finds_its_posterior(lib, rng):

@@ -38,7 +38,7 @@ def ties(graph):
 
 
 @pytest.mark.numpyro
-@pytest.mark.filterwarnings("ignore:The chains may not have converged. \\d+ transitions")
+@pytest.mark.filterwarnings("ignore:The chains may not have converged")
 def test_a_small_network_agrees_with_enumeration(one):
     x = ties(nx.Graph([(0, 1), (1, 2), (0, 2), (2, 3), (3, 4), (4, 5)]))
     states = np.r_[[x], list(itertools.product([0, 1], repeat=15))]

@@ -6,7 +6,7 @@ from typing import Any
 from sm_ppl.api.base import Verb
 from sm_ppl.api.draws import Bound, bind_draws
 from sm_ppl.backends import Arrays
-from sm_ppl.errors import ScoreMatchingError, listed, require_count
+from sm_ppl.errors import THIN, ScoreMatchingError, listed, require_count
 from sm_ppl.planning.options import generator
 from sm_ppl.planning.predictive import Predictive
 from sm_ppl.results.arviz import dataset, to_arviz, with_group
@@ -126,10 +126,7 @@ class Predictions(Verb):
 
 def _count(source: Any, asked: int | None) -> int:
     if asked is not None and not isinstance(source, Fit):
-        raise ScoreMatchingError(
-            "num_samples= is for a Fit. A posterior gives a data set for each draw: thin it, as in "
-            "idata.isel(draw=slice(None, None, 10))."
-        )
+        raise ScoreMatchingError(f"num_samples= is for a Fit. A posterior gives a data set for each draw. {THIN}.")
     require_count("num_samples", count := _DATA_SETS if asked is None else asked)
     return count
 

@@ -19,11 +19,8 @@ class Edges:
     """A graph without self-loops or repeated edges. Edge e joins the nodes ``first[e]`` and ``second[e]``."""
 
     def __init__(self, pairs: np.ndarray, size: int) -> None:
-        self.pairs, self.size = pairs, size
+        self.pairs, self.size, self.count = pairs, size, len(pairs)
         self.first, self.second = (np.ascontiguousarray(ends, np.int32) for ends in pairs.T)
-
-    def __len__(self) -> int:
-        return len(self.pairs)
 
     @classmethod
     def read(cls, backend: Backend, graph: Any, size: int | None) -> "Edges":
@@ -52,13 +49,13 @@ class Edges:
     @cached_property
     def incidence(self) -> sparse.csr_array:
         """Of shape (nodes, edges)."""
-        entries = np.r_[self.first, self.second], np.tile(np.arange(len(self), dtype=np.int32), 2)
-        return sparse.csr_array((np.ones(2 * len(self), np.float32), entries), (self.size, len(self)))
+        entries = np.r_[self.first, self.second], np.tile(np.arange(self.count, dtype=np.int32), 2)
+        return sparse.csr_array((np.ones(2 * self.count, np.float32), entries), (self.size, self.count))
 
     @cached_property
     def components(self) -> np.ndarray:
         """The number of each node's connected component."""
-        links = sparse.coo_array((np.ones(len(self), bool), (self.first, self.second)), (self.size,) * 2)
+        links = sparse.coo_array((np.ones(self.count, bool), (self.first, self.second)), (self.size,) * 2)
         return connected_components(links, directed=False)[1]
 
     @cached_property

@@ -60,6 +60,12 @@ class MarkovFieldBase(UnnormalizedBase):
             support = whole if whole.coordinatewise else Tiled(whole, prod(self.node_shape))
         super().__init__(self._total, support=support, event_shape=(self.graph.size, *self.node_shape))
 
+    def mask(self, mask: Any) -> Any:
+        """Leave out whole fields or, with a mask of the data's own shape, mark single values as missing."""
+        if tuple(getattr(mask, "shape", ())) != tuple(self.event_shape) or self.batch_shape:
+            return super().mask(mask)
+        return self._with_cells(mask)
+
     def node_terms(self, x: Array) -> Array:
         if self.node is None:
             return self.backend.xp.zeros_like(x[(..., *[0] * len(self.node_shape))])

@@ -134,6 +134,9 @@ class UnnormalizedBase:
         rows = len(shape) - len(event)
         if not (event and rows > 0 and shape[rows:] == event and len(self.batch_shape) <= rows):
             return super().mask(mask)  # type: ignore[misc]
+        return self._with_cells(mask)
+
+    def _with_cells(self, mask: Any) -> Any:
         new = copy(self)
         new.cells = self.backend.array(mask) if self.cells is None else self.cells & self.backend.array(mask)
         return new

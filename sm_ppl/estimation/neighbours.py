@@ -54,7 +54,7 @@ class Neighbours(Independent):
             assert isinstance(block, Nodes)
             graph = block.graph.repeated(prod(block.row_shape(self.reader.run)[:-1]))
             ends = graph.first + members[0], graph.second + members[0]
-            found.append(sparse.coo_array((np.ones(len(graph)), ends), (count, count)))
+            found.append(sparse.coo_array((np.ones(graph.count), ends), (count, count)))
         if len(found) == 1:
             return found[0]
         return sparse.triu(sum(each + each.T for each in found) > 0).astype(float)

@@ -6,7 +6,7 @@ from math import prod
 import numpy as np
 
 from sm_ppl.backends import Array, Arrays
-from sm_ppl.errors import ScoreMatchingError, require_room, warn
+from sm_ppl.errors import THIN, ScoreMatchingError, require_room, warn
 from sm_ppl.normalizers.seen import Seen
 from sm_ppl.tracing.draws import map_draws, notable
 from sm_ppl.tracing.program import Program
@@ -24,7 +24,7 @@ def log_likelihood(
     run, found, variance = program.run(few[0]), {}, 0.0
     others = [site.name for site in run.of_kind("observed") if site.name not in structure.replaced]
     size = sum(prod(block.row_shape(run)) for block in structure.blocks)
-    remedy = "Thin the posterior first, as in idata.isel(draw=slice(None, None, 10))."
+    remedy = f"{THIN}."
     require_room(count * size, remedy)
     for block in structure.blocks:
         weight, seen = backend.numpy(block.rows(run).count), Seen.find(run, block, few, rng)

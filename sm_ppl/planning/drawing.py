@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import softmax
 
 from sm_ppl.backends import Arrays, Function, Values
-from sm_ppl.errors import ScoreMatchingError
+from sm_ppl.errors import THIN, ScoreMatchingError
 from sm_ppl.normalizers.quadrature import find_rule, nodes_of
 from sm_ppl.samplers.predictive import RowChains
 from sm_ppl.samplers.reference import Reference
@@ -162,8 +162,7 @@ def _by_tempering(tempered: TemperedChains, draws: Arrays, owners: np.ndarray) -
     if size * rows * count > MAX_PARTICLES:
         raise ScoreMatchingError(
             f"{density.block.label} has separated modes that move between draws, and weighing them at each would take "
-            f"{size * rows * count:,} particles, past {MAX_PARTICLES:,}. Thin the posterior first, as in "
-            "idata.isel(draw=slice(None, None, 10)), or pass fewer rows."
+            f"{size * rows * count:,} particles, past {MAX_PARTICLES:,}. {THIN}, or pass fewer rows."
         )
     backend.plan.note(density.block.label, "modes weighed by a tempered run at each draw")
 

@@ -78,6 +78,7 @@ def find_misplaced(run: Run, block: Block, rng: np.random.Generator, draws: np.n
 def find_misplaced_field(program: Program, name: str, point: np.ndarray, rng: np.random.Generator) -> str | None:
     """The same for a field: whether a chain that starts at the data drifts away from its mean or its spread."""
     target = FieldTarget.of_points(program, name)
+    target.chunk = 1
     chains = FieldChains(target, rng)
     if chains.improper({POINT: point[None]})[0]:
         return f"{target.label} has a fitted density that cannot be normalized."

@@ -36,6 +36,9 @@ MAX_PARAMETERS = 2000
 MAX_GRADIENTS = 500_000_000
 """The most rows that are held at once, or clusters, times parameters."""
 
+_MAX_CHECKED_NODES = 2000
+"""Of a field whose mass is checked although score matching was asked for."""
+
 Result = TypeVar("Result")
 Bind = Callable[[Any, Any], Program]
 """Binds the model to positional and keyword arguments."""
@@ -198,6 +201,10 @@ class Planner:
             error.args = (f"{error}\n{unreachable}",)
             raise
 
+    def checked(self) -> list[Checks]:
+        """`checks`, once the data and the densities have passed those that need no estimate."""
+        return self.checks if self.function.terms else []
+
     def minimum(self, tick: Tick) -> Minimum:
         """That of score matching."""
         return checked_minimum(self.scorable, self.checks, tick, self.kept is None)
@@ -251,8 +258,8 @@ class Planner:
 
     def _misplaced(self, point: np.ndarray) -> str | None:
         if self.structure.dependent:
-            if self.options.asks_for_score_matching:
-                raise Unchecked("that takes draws of the whole field")
+            if self.options.asks_for_score_matching and sum(self.function.rows) > _MAX_CHECKED_NODES:
+                raise Unchecked("draws of so large a field would take longer than the fit")
             names = [block.parts[0].name for block in self.structure.blocks]
             return next(
                 filter(None, (find_misplaced_field(self.program, name, point, self.rng) for name in names)), None

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from sm_ppl.backends import Array, Arrays
-from sm_ppl.errors import ScoreMatchingError, require_room
+from sm_ppl.errors import THIN, ScoreMatchingError, require_room
 from sm_ppl.normalizers.seen import with_normalized_leaves
 from sm_ppl.planning.drawing import draw_rows, notable_values
 from sm_ppl.planning.fields.drawing import draw_fields
@@ -20,8 +20,6 @@ from sm_ppl.tracing.incomplete import MAX_STATES, Gaps, tiers
 from sm_ppl.tracing.leaves import Leaf, find_leaves
 from sm_ppl.tracing.program import Program, Run
 from sm_ppl.tracing.structure import Structure
-
-_THIN = "Thin the posterior first, as in idata.isel(draw=slice(None, None, 10)), or pass fewer rows."
 
 
 @dataclass
@@ -85,7 +83,7 @@ class Predictive:
     def _require_room(self, values: list[Array]) -> None:
         parts = [part for block in self.structure.blocks for part in block.parts if not part.is_site]
         arrays = [*values, *(self.program.arguments.arrays[part.name] for part in parts)]
-        require_room(self._count * sum(prod(array.shape) for array in arrays), _THIN)
+        require_room(self._count * sum(prod(array.shape) for array in arrays), f"{THIN}, or pass fewer rows.")
 
     def _density(self, block: Block, known: Arrays) -> Conditional:
         if block.summed:

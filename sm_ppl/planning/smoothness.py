@@ -41,7 +41,7 @@ class Smoothness:
         x = term.backend.numpy(term.sample.x)
         self.x = np.broadcast_to(x, (-(-_SEGMENTS // len(x)), *x.shape))
         self.shift = (x[self.rng.integers(len(x), size=self.x.shape[:2])] - x) * self.smooth
-        if isinstance(term.block, Nodes) and len(term.block.graph):
+        if isinstance(term.block, Nodes) and term.block.graph.count:
             # An edge's kink is where its ends meet, which may be far nearer than any other node's value.
             pairs = term.block.graph.repeated(len(x) // term.block.graph.size).pairs
             own, other = self.rng.permuted(self.rng.choice(pairs, len(x) // 2), axis=1).T

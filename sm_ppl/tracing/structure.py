@@ -264,7 +264,8 @@ def _require_shape(site: Site) -> None:
     if not fits and is_field(site):
         raise ScoreMatchingError(
             f"Site '{site.name}' has data of shape {shape}, but its plates and its graph call for shape {site.shape}. "
-            "Flatten a lattice in the order of the graph's nodes, and pass size= if the last nodes have no edges."
+            "Flatten a lattice in the order of the graph's nodes, and pass size= if the last nodes have no edges. "
+            "Mark missing nodes with NaN, since obs_mask takes whole values only."
         )
     if not fits or (extra and len(shape) > len(site.shape)):
         raise ScoreMatchingError(

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sm_ppl.backends import Array
+from sm_ppl.backends import Array, Function
 from sm_ppl.backends.linalg import Spectrum
 from sm_ppl.normalizers.fields.bridge import MAX_DIRECTIONS, Bridge
 from sm_ppl.normalizers.fields.charts import Chart
@@ -22,11 +22,14 @@ MAX_MISFIT = 0.35
 """The root mean square error of the gradient, in posterior standard deviations. What a fit leaves of it is orthogonal
 to a shift or a stretch, and moves the end of an interval by about a fifth as much."""
 
-REACH = 4.5
-"""In standard deviations of the points. Beyond, it rises, which leads any sampler back."""
+_REACH = 4.5
+"""In standard deviations of the points. Beyond it and them, an emulator rises, which leads any sampler back."""
 
 _BRIDGE_MISFIT, _BRIDGE_GAIN = 0.15, 0.7
 """Past the first a polynomial gets a bridge to help it, and keeps one that leaves at most the second share of it."""
+
+_GUIDE_BEND = 0.04
+"""The least of a guide's gradient that a quadratic must leave for it to be worth a pass over the field at each step."""
 
 _AIMED_ERROR = 0.05
 """The Monte Carlo error that further records are drawn for, in standard deviations."""
@@ -49,6 +52,16 @@ def points_for(size: int) -> int:
     return 64 * -(-max(5 * size, 3 * len(monomials(size)) // size) // 64)
 
 
+class Guide(NamedTuple):
+    """A negative log pseudo-likelihood: its value for a run, and its gradient at a point.
+
+    It flattens out where the likelihood does, as for a parameter that rests on a few nodes.
+    """
+
+    value: Function
+    gradient: Function
+
+
 class Fitted(NamedTuple):
     """`misfit` and the Monte Carlo `error` are those of the gradient in each coordinate."""
 
@@ -68,10 +81,18 @@ class Emulator:
     ----------
     draws : int
         How many it rests on.
+    reach : float
+        In standard deviations of the points, how far it holds.
     """
 
     def __init__(
-        self, simulation: Simulation, first: Scores, chart: Chart, points: np.ndarray, phases: Sequence[Phase] = ()
+        self,
+        simulation: Simulation,
+        first: Scores,
+        chart: Chart,
+        points: np.ndarray,
+        phases: Sequence[Phase] = (),
+        guide: Guide | None = None,
     ) -> None:
         self.chart, self.scores, self.backend = chart, first, simulation.program.backend
         coordinates, jacobians = chart.linearized(points)
@@ -80,7 +101,13 @@ class Emulator:
         # A gradient in the parameters, times this, is the gradient in z.
         self._pull = np.linalg.pinv(self.whiten.T @ jacobians * spread, 1e-9) * spread[:, None]
         scores = self._draw(simulation)
-        self.draws, gradients, noise = scores.free[..., 0].size, scores.by_chain, _noise(scores)
+        self.draws, gradients, noise = scores.draws, scores.by_chain, _noise(scores)
+        self.guide, self.weight = guide, 0.0
+        if guide and z.shape[1] > MAX_DIRECTIONS:
+            own = np.einsum("jp,jpr->jr", np.array(list(map(guide.gradient, points))), self._pull)
+            self.weight = _weight(z, gradients, own, noise)
+            gradients = gradients - self.weight * own if self.weight else gradients
+        self.reach = max(_REACH * (2 if self.weight else 1), np.abs(z).max() + 1)
         self.fit = _fit(monomials(z.shape[1]), z, gradients, noise)
         if self.is_strained and not simulation.sites[0].is_prior:
             directions = np.linalg.svd(self.fit.residuals, full_matrices=False)[2][:MAX_DIRECTIONS].T
@@ -95,13 +122,14 @@ class Emulator:
 
     def __call__(self, run: Run) -> Array:
         backend, xp = self.backend, self.backend.xp
-        centre, whiten, coefficients, guard, levels, slopes = self._arrays
+        centre, whiten, coefficients, guard, reach, weight, levels, slopes = self._arrays
         z = (self.chart.coordinates(run) - centre) @ whiten
         value = self.fit.polynomial._replace(coefficients=coefficients)(xp, z)
         value = value + self._bridge(backend, z) if self._bridge else value
+        value = value + weight * self.guide.value(run) if self.guide and self.weight else value
         for level, slope in zip(levels, slopes, strict=True):
             value = value + backend.logsumexp(xp.stack([0 * level, level + slope @ z]))
-        past = (xp.sqrt(z @ z + 1e-6) if len(z) <= MAX_DIRECTIONS else xp.abs(z)) - REACH
+        past = (xp.sqrt(z @ z + 1e-6) if len(z) <= MAX_DIRECTIONS else xp.abs(z)) - reach
         return value + guard * xp.sum(xp.where(past > 0, past, 0.0) ** 2)
 
     @property
@@ -142,10 +170,19 @@ class Emulator:
         array, slopes = self.backend.array, np.reshape([each.slope @ self._pull[0] for each in phases], (-1, len(z)))
         softening = np.minimum(_MAX_SLOPE / np.linalg.norm(slopes, axis=1), 1)
         levels = softening * (np.array([each.log_odds for each in phases]) - slopes @ z)
-        self._has_wall = (np.abs(levels) < REACH * softening * np.linalg.norm(slopes, axis=1)).any()
+        self._has_wall = (np.abs(levels) < _REACH * softening * np.linalg.norm(slopes, axis=1)).any()
         parts = self.centre, self.whiten, self.fit.polynomial.coefficients, 5 + 2 * self.fit.polynomial.curvature
-        self._arrays = list(map(array, (*parts, levels, softening[:, None] * slopes)))
+        self._arrays = list(map(array, (*parts, self.reach, self.weight, levels, softening[:, None] * slopes)))
         self._bridge = self.fit.bridge and Bridge(*map(array, self.fit.bridge))
+
+
+def _weight(z: np.ndarray, gradients: np.ndarray, guide: np.ndarray, noise: np.ndarray) -> float:
+    """The multiple of a guide's gradients that explains most of what a quadratic leaves, or zero if that is little."""
+    if not np.isfinite(guide).all():
+        return 0.0
+    ours, its = (_fit(monomials(z.shape[1], quadratic=True), z, each, noise).residuals for each in (gradients, guide))
+    weight = float(np.clip((ours * its).sum() / max(np.square(its).sum(), 1e-300), 0, 1.5))
+    return weight * (weight * its.std(0).max() > _GUIDE_BEND)
 
 
 def _fit(terms: np.ndarray, z: np.ndarray, gradients: np.ndarray, noise: np.ndarray) -> Fitted:

@@ -6,7 +6,7 @@ from scipy import linalg, sparse
 from sm_ppl.backends import Array, Unsupported
 from sm_ppl.backends.linalg import square_root
 from sm_ppl.samplers.fields.chains import FieldChains
-from sm_ppl.samplers.fields.gaussian import Quadratic, factorize, precision
+from sm_ppl.samplers.fields.gaussian import LONG_STEP, MAX_FACTORED, Quadratic, factorize, precision
 from sm_ppl.samplers.fields.target import POINT
 from sm_ppl.shortcuts import Failed, Shortcut
 from sm_ppl.tracing.program import Run
@@ -17,8 +17,11 @@ MAX_PENCIL, MAX_DENSE = 2500, 150
 MAX_RANK = 40
 """Of the precisions and the slopes together. Each costs an evaluation of the density."""
 
-_TOLERANCE = 1e-7
-"""The share of a precision or a slope that may lie outside its span."""
+_TOLERANCES = 1e-7, 1e-9
+"""The share of a slope, and of a precision, that is taken for rounding."""
+
+_MAX_ERROR = 0.02
+"""In the log mass."""
 
 
 class GaussianMass:
@@ -33,7 +36,7 @@ class GaussianMass:
         assert graph is not None
         self.free = free = np.flatnonzero(~chains.frozen[:, 0])
         self._used = np.r_[~chains.frozen[:, 0], ~(chains.frozen[graph.first, 0] | chains.frozen[graph.second, 0])]
-        self.slopes, self.entries = self._spans(point, rng)
+        self._point, (self.slopes, self.entries) = point, self._spans(point, rng)
         matrices = [precision(graph, each)[free][:, free] for each in self._embedded(self.entries)]
         own = self._coefficients(point[None])[1][0] @ self.entries.T
         proper, count = sum(a * matrix for a, matrix in zip(own, matrices, strict=True)), len(matrices)
@@ -79,9 +82,17 @@ class GaussianMass:
         return sum(self(run))
 
     def verify(self, points: np.ndarray) -> None:
-        for table, span in zip(self._coefficients(points), (self.slopes, self.entries), strict=True):
-            if (np.linalg.norm(table - table @ span.T @ span, axis=1) > 100 * _TOLERANCE).any():
-                raise Failed(Shortcut.SPAN, "the precision or the mean left it at the answer")
+        """Against a factorization of the precision itself, at those of the points where it is positive."""
+        target, graph, gaps = self.target, self.target.graph, []
+        assert graph is not None
+        points = np.r_[[self._point], points[:: 1 + len(points) * len(self.free) // MAX_FACTORED]]
+        found = target.mapped(lambda context: self(target.run_of(context))[0])({POINT: points})
+        for ours, (slope, entries) in zip(found, Quadratic.at(target, {POINT: points}), strict=True):
+            if factor := factorize(precision(graph, entries), self.free):
+                plain = (slope[self.free] @ factor.solve(slope[self.free]) - np.log(factor.U.diagonal()).sum()) / 2
+                gaps.append((ours - plain, 1e-7 * abs(plain)))
+        if not all(abs(gap - gaps[0][0]) < _MAX_ERROR + rounding + gaps[0][1] for gap, rounding in gaps):
+            raise Failed(Shortcut.SPAN, "it differed from the plain model at the answer")
         self.backend.plan.note(Shortcut.SPAN, "verified against the plain model at the answer")
 
     def _coefficients(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -90,9 +101,8 @@ class GaussianMass:
         slopes, entries = slopes[:, self.free], entries[:, self._used]
         size = np.linalg.norm(entries, axis=1, keepdims=True)
         # A slope far below the precision times the data's spread is rounding.
-        return slopes / np.maximum(
-            np.linalg.norm(slopes, axis=1, keepdims=True), 1e-3 * size * self.target.spread
-        ), entries / size
+        least = 1e-3 * size * self.target.spread
+        return slopes / np.maximum(np.linalg.norm(slopes, axis=1, keepdims=True), least), entries / size
 
     def _spans(self, point: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
         """Orthonormal rows."""
@@ -100,7 +110,7 @@ class GaussianMass:
             tables = self._coefficients(point + rng.standard_normal((count, len(point))))
             finite = np.isfinite(np.concatenate(tables, 1)).all(1)
             found = [np.linalg.svd(table[finite], full_matrices=False)[1:] for table in tables]
-            spans = [vectors[values > _TOLERANCE] for values, vectors in found]
+            spans = [vectors[values > least] for (values, vectors), least in zip(found, _TOLERANCES, strict=True)]
             if max(map(len, spans)) <= finite.sum() - 3 and sum(map(len, spans)) <= MAX_RANK:
                 return spans
         raise Unsupported(f"its precision and its mean have more than {MAX_RANK} free parts")
@@ -112,7 +122,7 @@ class GaussianMass:
         unit = Quadratic.at(self.target, {POINT: point[None]})[0].entries[self.free] ** -0.5
         noise = rng.standard_normal((2 * len(matrices) + 2, len(self.free)))
         along = self.slopes * np.sqrt(len(self.free))
-        steps = unit * np.r_[noise, 1 + noise / 4, along, -along]
+        steps = LONG_STEP * unit * np.r_[noise, 1 + noise / 4, along, -along]
         design = np.c_[steps @ self.slopes.T, np.array([-(steps @ each * steps).sum(1) / 2 for each in matrices]).T]
         chosen = linalg.qr((design / np.linalg.norm(design, axis=0)).T, mode="r", pivoting=True)[1][: design.shape[1]]
         return steps[chosen], design[chosen]

@@ -1,19 +1,29 @@
 """The gradient of the log density in the parameters, at draws. Its mean is the gradient of log Z."""
 
 from collections.abc import Sequence
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
 from scipy.special import softmax
 
-from sm_ppl.backends import Array, Values
-from sm_ppl.backends.linalg import Spectrum
-from sm_ppl.samplers.fields.chains import FieldChains, GiveUp
+from sm_ppl.backends import Array, Function, Values
+from sm_ppl.backends.linalg import Spectrum, hessian
+from sm_ppl.samplers.fields.chains import WINDOW, FieldChains, GiveUp
 from sm_ppl.samplers.fields.target import POINT, FieldTarget
+from sm_ppl.tracing.densities import flattened, unflattened
 from sm_ppl.tracing.program import Program
 
 _ROUNDING = 1e-11
 """The share of a score that is left of a difference which cancels."""
+
+_RUNAWAY = 12
+"""In standard deviations of the data. An explosive series goes past it, and one with a unit root hardly does."""
+
+_BEND_VALUES = 20_000
+"""The values for each chain over which second derivatives are averaged."""
+
+_MAX_SCORES = 30_000_000
 
 _LEAST_SEEN = 0.02
 """The least share of the complete data's information that the seen values are taken to hold in any direction."""
@@ -38,6 +48,17 @@ class Scores(NamedTuple):
     def by_chain(self) -> np.ndarray:
         """Each chain's estimate of the gradient of the negative log likelihood."""
         return (self.free - self.seen).mean(0)
+
+    @property
+    def draws(self) -> int:
+        return self.free[..., 0].size
+
+    @property
+    def seen_share(self) -> float:
+        """The least share of the complete data's information that the seen values hold in any direction."""
+        free, seen = (np.atleast_2d(np.cov(each.reshape(self.draws, -1).T)) for each in self)
+        root = Spectrum.of(free).inverse_root
+        return max(1 - float(np.linalg.eigvalsh(root.T @ seen @ root).max(initial=0)), _LEAST_SEEN)
 
     def moments(self, step: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
         """That gradient and the information, a `step` away from where all chains are (Geyer and Thompson, 1992).
@@ -82,6 +103,41 @@ class SiteScores:
         points, states = (np.broadcast_to(each, (count, *each.shape[1:])) for each in (points, states))
         return self.observe({POINT: points}, states)[:, :-1]
 
+    @property
+    def runs_away(self) -> bool:
+        """Whether the draws lie so far beyond the data that their information says nothing of the likelihood."""
+        target = self.target
+        distances = np.abs(self.free.states - target.data.mean(0)).mean(1) / target.spread
+        return bool(np.median(distances, axis=0).max() > _RUNAWAY and np.ptp(target.data) > 0 and not target.periodic)
+
+    def bend(self, point: np.ndarray) -> np.ndarray:
+        """What the observed information exceeds the covariance of the scores by. It is zero if the model is linear."""
+        if self._hessian is None:
+            return np.zeros((len(point),) * 2)
+        target, records = self.target, int(np.clip(_BEND_VALUES // self.target.size, 1, WINDOW))
+
+        def mean(states: np.ndarray) -> np.ndarray:
+            chunks = np.resize(states, (-(-len(states) // target.chunk), target.chunk, *states.shape[1:]))
+            return np.mean([self._hessian(point, chunk) for chunk in chunks], axis=0)  # type: ignore[misc]
+
+        free, *seen = (each.record(lambda _, states: mean(states), records).mean(0) for each in self.chains)
+        return free - (seen[0] if seen else mean(target.data[None]))
+
+    @cached_property
+    def _hessian(self) -> Function | None:
+        """Of the mean log density of a chunk of states."""
+        target, program, backend = self.target, self.target.run.program, self.target.backend
+        values, data = target.run.values, backend.array(target.data)
+
+        def of_values(flat: Array) -> Array:
+            return target.log_density(program.run(unflattened(flat, values)), data)
+
+        def mean(point: Array, states: Array) -> Array:
+            return backend.xp.mean(backend.vmap(partial(target.log_density, program.at(point)))(states))
+
+        linear = backend.has_degree(of_values, flattened(backend, values), 1)
+        return None if linear else hessian(backend, mean, 2 * target.chunk * target.size)
+
     def scores(self, records: Sequence[np.ndarray]) -> Scores:
         """From what `observe` gave in each of `chains`."""
         own = 0.0 if self.is_prior else self.at(self.free.context[POINT], self.target.data[None])
@@ -106,7 +162,8 @@ class Simulation:
 
     def affordable(self, nanoseconds: float, least: int, most: int) -> int:
         """About the records that take so long, within bounds."""
-        return int(np.clip(nanoseconds / sum(each.cost * each.count for each in self.chains), least, most))
+        most = min(most, _MAX_SCORES // (self.chains[0].count * len(self.program.start)))
+        return int(max(min(nanoseconds / sum(each.cost * each.count for each in self.chains), most), least))
 
     def settle(self, point: np.ndarray, scatter: bool = False, give_up: GiveUp | None = None) -> Scores:
         """As `FieldChains.equilibrate`."""

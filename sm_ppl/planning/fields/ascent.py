@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg
 
 from sm_ppl.backends.linalg import Spectrum
 from sm_ppl.errors import ScoreMatchingError
@@ -12,12 +11,13 @@ from sm_ppl.estimation.newton import Tick
 from sm_ppl.normalizers.fields.phases import Degenerate, Phase, collapsed, distant_phases, has_phases
 from sm_ppl.normalizers.fields.scores import Scores, Simulation
 from sm_ppl.planning.maximum import degenerate, on_the_edge
+from sm_ppl.planning.peaks import MAX_MONTE_CARLO_ERROR
 from sm_ppl.samplers.fields.chains import FieldChains, Improper, Unmixed
 from sm_ppl.surrogates.posterior import Posterior
 
 _ROUNDS = 60
 _MAX_FAILURES = 8
-"""Steps to where the chains do not mix or the mass is infinite."""
+"""Steps to where the chains do not mix."""
 
 _DRAWS_PER_PARAMETER = 12
 
@@ -30,14 +30,20 @@ _FAR = 8.0
 _OVERSHOOT = 0.7
 """How far the slope along a step may turn against it, as a share of what it was."""
 
+_LEAST_OBSERVED = 0.1
+"""The share of the expected information below which draws cannot measure the observed."""
+
 _EDGE_ROUNDS, _COLLAPSED_PATIENCE = 6, 4
+_REWEIGHTED_STEPS, _TRUSTED_SHARE = 12, 0.3
+"""Newton's steps on the last draws, while they keep this effective share."""
+
 _COLLAPSE = 0.02
-"""The share of its information that a direction keeps at a finite estimate, over the last step."""
+"""The share of its information that a direction keeps at a finite estimate, over those steps."""
 
 _CHEAP, _DEAR = 1.5e9, 3e10
 """As for an emulator."""
 
-_CHEAP_DRAWS, _AIMED_ERROR = 3000, 0.05
+_CHEAP_DRAWS, _MAX_RECORDS, _AIMED_ERROR = 3000, 600, 0.05
 
 
 class Peak(NamedTuple):
@@ -51,12 +57,16 @@ class Peak(NamedTuple):
 
 
 class Round(NamedTuple):
-    """Draws at one point, with the gradient and the curvature of the potential that they give."""
+    """Draws at one point, with the gradient and the curvature of the potential that they give.
+
+    `bend` is the part of the curvature that Fisher scoring leaves out, or zero in a round that does so.
+    """
 
     point: np.ndarray
     scores: Scores
     gradient: np.ndarray
     curvature: np.ndarray
+    bend: np.ndarray
 
     def decrement(self, root: np.ndarray) -> float:
         """Beyond what noise explains."""
@@ -76,19 +86,14 @@ class FieldAscent:
     touched : ndarray
         Flags the coordinates that the sites' densities depend on.
     moving : ndarray
-        Flags those that the ascent moves. A hierarchy's scale would shrink for ever, and so a rough one holds it.
+        Flags those that the ascent moves. A hierarchy's scale would shrink for ever, so a rough one moves no others.
     """
 
     def __init__(self, simulation: Simulation, rest: Posterior, touched: np.ndarray, tick: Tick) -> None:
-        self.simulation, self.rest, self.program, self.touched, self.tick = (
-            simulation,
-            rest,
-            rest.program,
-            touched,
-            tick,
-        )
+        self.simulation, self.rest, self.program = simulation, rest, rest.program
+        self.touched, self.tick = touched, tick
         self.constrained, self.rough = self.program.flags("constrained"), rest.jacobian
-        self.moving = touched | ~(self.constrained & self.rough)
+        self.moving = touched | (not self.rough)
         self.size = sum(site.target.data.size for site in simulation.sites)
         self._has_collapsed = False
 
@@ -104,7 +109,12 @@ class FieldAscent:
         point, curvature = (now.point, now.curvature) if self.rough else self._polished(now)
         root = Spectrum.of(curvature).inverse_root
         error = np.sqrt(now.noise(root @ root.T) / np.maximum(np.square(root).sum(1), 1e-300)).max()
-        return Peak(point, curvature, float(error), now.scores.free[..., 0].size, phases)
+        if not self.rough and (error > MAX_MONTE_CARLO_ERROR or now.scores.draws < _draws_for(now.scores) / 4):
+            raise ScoreMatchingError(
+                f"{self.simulation.label}: {now.scores.draws:,} draws do not give the estimate and its errors "
+                "accurately, as when so many nodes are missing that the rest say little. Use sample_posterior."
+            )
+        return Peak(point, curvature, float(error), now.scores.draws, phases)
 
     def _first(self, starts: Iterable[np.ndarray]) -> Round:
         failures, before = [], self.simulation.saved()
@@ -122,7 +132,7 @@ class FieldAscent:
         final, failures, at_edge, failure = False, 0, 0, None
         for _ in range(_ROUNDS):
             # The data counts as one more draw, so that a statistic which no draw shows does not ask for a leap.
-            metric = now.curvature + np.outer(now.gradient, now.gradient) / (self.size + now.scores.free[..., 0].size)
+            metric = now.curvature + np.outer(now.gradient, now.gradient) / (self.size + now.scores.draws)
             left = now.decrement(Spectrum.of(metric).inverse_root)
             if (self.rough and left < _NEAR) or (final and left < _AT_PEAK):
                 return now
@@ -142,7 +152,7 @@ class FieldAscent:
                 new = self._round(now.point + step, last, 2**failures * max(4 * max(each for _, each in before), 16))
             except (Unmixed, Improper) as error:
                 # As by Levenberg and Marquardt, the next step is shorter and turns towards the gradient.
-                failures, failure, own = failures + 1, error, np.diag(np.abs(np.diag(metric)))
+                failures, failure, own = failures + isinstance(error, Unmixed), error, np.diag(np.abs(np.diag(metric)))
                 damping = damping + 2 * own * (step @ (metric + damping) @ step) / (step @ own @ step)
                 if failures >= _MAX_FAILURES:
                     break
@@ -179,15 +189,29 @@ class FieldAscent:
         if final:
             wanted = max(4 * wanted, simulation.affordable(_CHEAP, 24, -(-_CHEAP_DRAWS // simulation.count)))
         now = self._with_records(point, scores, wanted)
-        if final:
-            variance = now.noise(Spectrum.of(now.curvature).inverse_root).max(initial=0)
-            wanted = min(int(len(now.scores.free) * variance / _AIMED_ERROR**2), simulation.affordable(_DEAR, 0, 400))
-        return self._with_records(point, now.scores, wanted)
+        root = Spectrum.of(now.curvature).inverse_root
+        if now.decrement(root) < _NEAR and any(site.runs_away for site in simulation.sites):
+            raise Improper(
+                f"{simulation.label}: its draws run far beyond the data, as an explosive series does. Constrain its "
+                "parameters, or start elsewhere with init=."
+            )
+        if not final:
+            return now
+        draws = max(now.scores.draws * now.noise(root).max(initial=0) / _AIMED_ERROR**2, _draws_for(now.scores))
+        now = self._with_records(
+            point, now.scores, min(int(draws / simulation.count), simulation.affordable(_DEAR, 0, _MAX_RECORDS))
+        )
+        root = Spectrum.of(now.curvature).inverse_root
+        changes, vectors = np.linalg.eigh(root.T @ sum(site.bend(point) for site in simulation.sites) @ root)
+        factor = now.curvature @ root @ vectors
+        bend = factor * np.maximum(changes, _LEAST_OBSERVED - 1) @ factor.T
+        return now._replace(curvature=now.curvature + bend, bend=bend)
 
     def _with_records(self, point: np.ndarray, scores: Scores, wanted: int) -> Round:
         if (more := wanted - len(scores.free)) > 0:
             scores = scores.joined(self.simulation.draw(more))
-        return Round(point, scores, *self._moments(point, scores, 0 * point)[:2])
+        gradient, curvature, _ = self._moments(point, scores, 0 * point)
+        return Round(point, scores, gradient, curvature, 0 * curvature)
 
     def _moments(self, point: np.ndarray, scores: Scores, step: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
         (gradient, information, share), moving = scores.moments(step), self.moving
@@ -196,30 +220,51 @@ class FieldAscent:
 
     def _polished(self, now: Round) -> tuple[np.ndarray, np.ndarray]:
         """The peak of the likelihood that the last draws give, and the curvature there."""
-        step, gradient, curvature, first = 0 * now.point, now.gradient, now.curvature, Spectrum.of(now.curvature)
-        for _ in range(12):
+        step, gradient, curvature = 0 * now.point, now.gradient, now.curvature - now.bend
+        expected, observed = Spectrum.of(curvature), Spectrum.of(now.curvature)
+        for _ in range(_REWEIGHTED_STEPS):
             root = Spectrum.of(curvature).inverse_root
             moved = step - root @ root.T @ gradient
             *found, share = self._moments(now.point, now.scores, moved)
-            if share < 0.3:
+            if share < _TRUSTED_SHARE:
                 break
             step, (gradient, curvature) = moved, found
-        generic = self.simulation.generic(now.point)
-        reference = generic.T @ generic + np.abs(np.diag(np.diag(np.nan_to_num(self.rest.hessian(now.point)))))
-        ratios, vectors = linalg.eigh(first.inverse_root.T @ curvature @ first.inverse_root)
-        lost = np.c_[first.inverse_root @ vectors[:, ratios < _COLLAPSE], first.vectors[:, ~first.nonzero]]
-        lost = lost[:, np.einsum("pk,pq,qk->k", lost, reference, lost) > 1e-9 * (np.diag(reference) @ lost**2)]
-        if lost.size and not self.program.flags("latent").any():
-            shares = np.square(lost * np.sqrt(np.diag(reference))[:, None]).sum(1)
+        self._require_finite(now.point, expected, curvature)
+        if not expected.is_positive:
+            raise degenerate(self.program, ~self.touched)
+        if not now.bend.any():
+            return now.point + step, curvature
+        if (
+            np.linalg.eigvalsh(expected.inverse_root.T @ now.curvature @ expected.inverse_root)[0]
+            < 1.01 * _LEAST_OBSERVED
+        ):
+            raise ScoreMatchingError(
+                f"{self.simulation.label}: the likelihood is much flatter at the estimate than draws from the model "
+                "would make it, so they cannot give its standard errors. Use sample_posterior."
+            )
+        # Reweighting follows the tangent family, and so not how a curved model's information changes.
+        return now.point - observed.inverse_root @ (now.gradient @ observed.inverse_root), now.curvature
+
+    def _require_finite(self, point: np.ndarray, before: Spectrum, after: np.ndarray) -> None:
+        """Refuse a direction that moves the density, but whose information is gone `after` the last steps."""
+        generic = self.simulation.generic(point)
+        reference = generic.T @ generic
+        ratios, vectors = np.linalg.eigh(before.inverse_root.T @ after @ before.inverse_root)
+        lost = np.c_[before.inverse_root @ vectors[:, ratios < _COLLAPSE], before.vectors[:, ~before.nonzero]]
+        lost = lost[:, np.square(generic @ lost).sum(0) > 1e-9 * (np.diag(reference) @ lost**2)]
+        if lost.size:
+            shares = np.square(lost).sum(1) * np.diag(reference)
             raise ScoreMatchingError(
                 f"{self.simulation.label}: the estimate of {self.program.names(shares > 0.01 * shares.max())} is "
                 "infinite, because a statistic of the data is as extreme as it can be. Give it a prior, or hold it "
                 "with params=."
             )
-        if not first.is_positive:
-            raise degenerate(self.program, ~self.touched)
-        return now.point + step, curvature
 
     def _at_an_edge(self, now: Round) -> ScoreMatchingError:
         edge = self.constrained & (np.abs(now.gradient) > np.diag(now.curvature))
         return (degenerate if self.program.flags("latent").any() else on_the_edge)(self.program, edge)
+
+
+def _draws_for(scores: Scores) -> float:
+    """With gaps the information is a difference of two covariances. So many draws give its root within about 6%."""
+    return (16 / scores.seen_share) ** 2

@@ -27,8 +27,13 @@ def draw_fields(
     chains = FieldChains(target, rng, gaps_only, few[0])
     if len(chains.anchors.nodes) and (target.run.sites[name].kind == "latent" or name in program.placeholders):
         raise ScoreMatchingError(
-            f"Site '{name}' is an intrinsic field, which has no level to be drawn at. Give it a node= term that "
-            "confines it or, if it is observed, pass its data."
+            f"Site '{name}' is flat in some direction, as an intrinsic field is, and so cannot be drawn. Give it a "
+            "node= term that confines it or, if it is observed, pass its data."
+        )
+    if gaps_only and target.gaps[chains.anchors.nodes].any():
+        raise ScoreMatchingError(
+            f"Site '{name}' is flat without the first node of each component, so nothing says what that is where it is "
+            "missing. Drop the values before the first that was seen, or give them a density with node=."
         )
     observe, found = target.mapped(lambda context, x: _summaries(target, context, x)), []
     with progress_bar(progress, "predictive", count) as bar:

@@ -8,21 +8,24 @@ import numpy as np
 from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.normalizers.fields.bridge import MAX_DIRECTIONS
 from sm_ppl.normalizers.fields.charts import by_values, natural
-from sm_ppl.normalizers.fields.emulator import MAX_MISFIT, Emulator, points_for
+from sm_ppl.normalizers.fields.emulator import MAX_MISFIT, Emulator, Guide, points_for
 from sm_ppl.normalizers.fields.phases import Phase
 from sm_ppl.normalizers.fields.scores import Simulation
 from sm_ppl.planning.peaks import MAX_MONTE_CARLO_ERROR
 from sm_ppl.samplers.chains import Draws
 from sm_ppl.samplers.fields.chains import Improper
 
-_INFLATIONS, _INFLATION = (1.3, 1.3, 1.3, 2.2), 1.1
+_INFLATIONS = (1.3, 1.3, 1.3, 2.2), (1.0, 1.0, 1.0, 1.5)
 """How much wider than the posterior the points lie in turn, so that its tails are not extrapolated. With more
 coordinates than a bridge takes, a fit holds best where the draws are."""
 
 _MAX_WIDTH, _LEAST_WIDTH = 1.4, 0.3
 """Of the draws: at most, over what their inflation leads one to expect, and for a bridge at least."""
 
-_ROUNDS, _MAX_MISFITS = 8, 3
+_MAX_IN_TAILS = 0.02
+"""The share of the draws that may come close to the emulator's reach, which would cut a heavy tail short."""
+
+_ROUNDS, _MAX_MISFITS = 12, 3
 _CHECKED, _CHECKED_FOR_MASS = 200, 32
 
 _MAX_IMPROPER = 1
@@ -44,6 +47,7 @@ def emulate(
     root: np.ndarray,
     sample: Callable[[Emulator, np.ndarray | None], Draws],
     phases: Sequence[Phase] = (),
+    guide: Guide | None = None,
 ) -> Emulated:
     """The chains are settled at `centre`, and `root` is that of a guess at the posterior's covariance.
 
@@ -52,16 +56,16 @@ def emulate(
     rng, program, prior = simulation.rng, simulation.program, simulation.sites[0].is_prior
     plain, count, misfits = by_values(program, touched, free=prior), points_for(int(touched.sum())), 0
     few = touched.sum() <= MAX_DIRECTIONS
-    inflation = np.array(_INFLATIONS if few else [_INFLATION])[:, None]
+    inflation = np.array(_INFLATIONS[not few])[:, None]
     offsets = np.resize(inflation, (count // 2, 1)) * rng.standard_normal((count // 2, root.shape[1])) @ root.T
     offsets, middle, pool, settled = np.r_[offsets, -offsets], centre, None, simulation.saved()
     for _ in range(_ROUNDS):
         points = _usable(simulation, centre if phases or pool is None else middle, middle + offsets, phases)
         simulation.restore(settled)
-        emulator = Emulator(simulation, simulation.spread(points), plain, points, phases)
+        emulator = Emulator(simulation, simulation.spread(points), plain, points, phases, guide)
         # Natural parameters cost a sampler some passes over the field at each step.
         if emulator.is_strained and not prior and (chart := natural(simulation, plain, points)):
-            emulator = Emulator(simulation, emulator.scores, chart, points, phases)
+            emulator = Emulator(simulation, emulator.scores, chart, points, phases, guide)
         draws = sample(emulator, pool)
         pool = rng.permutation(draws.positions.reshape(-1, len(centre)))
         z = emulator.standardized(pool[:_CHECKED])
@@ -69,6 +73,7 @@ def emulate(
         # The points' own covariance is a noisy one.
         most = _MAX_WIDTH * (1 if few else 1 + (3 + np.sqrt(len(width))) / np.sqrt(len(points)) / 2)
         covered = width.max() < most and not (emulator.fit.bridge and z.std(0).min() < _LEAST_WIDTH)
+        covered &= np.mean(np.abs(z).max(1) > emulator.reach - 1) <= _MAX_IN_TAILS
         if covered and error < MAX_MONTE_CARLO_ERROR and misfit < MAX_MISFIT:
             _require_proper(simulation, pool[:_CHECKED_FOR_MASS])
             source = f"from {emulator.draws:,} draws at {len(points)} points across the posterior, by {simulation}"
@@ -78,12 +83,12 @@ def emulate(
         middle, chosen = pool.mean(0), pool[np.arange(count * (1 + (misfits > 0))) % len(pool)]
         # Draws that press against the emulator's reach are narrower than the posterior.
         pressed = np.abs(z.mean(0)).max() > 3
-        offsets = np.resize(inflation, (len(chosen), 1)) * (chosen - middle) + pressed * np.resize(
-            offsets, chosen.shape
-        )
+        widened = np.resize(inflation, (len(chosen), 1)) * (chosen - middle) * (2 if z.std(0).min() > 2 else 1)
+        offsets = widened + pressed * np.resize(offsets, chosen.shape)
     raise ScoreMatchingError(
         f"{simulation.label}: draws did not give log Z accurately across the posterior, which may straddle a sharp "
-        "phase transition or be far from a Gaussian in many directions. Use priors that keep it narrower, or fit."
+        "phase transition or be far from a Gaussian in many directions. Use priors that keep it narrower, a "
+        "hierarchy that is not centred, or fit."
     )
 
 

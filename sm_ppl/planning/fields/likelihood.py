@@ -10,7 +10,7 @@ from sm_ppl.backends import Unsupported
 from sm_ppl.backends.linalg import Spectrum
 from sm_ppl.errors import ScoreMatchingError, Unreachable, listed
 from sm_ppl.estimation.newton import Tick
-from sm_ppl.normalizers.fields.emulator import Emulator
+from sm_ppl.normalizers.fields.emulator import Emulator, Guide
 from sm_ppl.normalizers.fields.gaussian import GaussianMass
 from sm_ppl.normalizers.fields.scores import Simulation
 from sm_ppl.planning.fields.ascent import FieldAscent, Peak
@@ -25,6 +25,7 @@ from sm_ppl.surrogates.base import Given, Surrogate
 from sm_ppl.surrogates.posterior import OVERDISPERSION, Laplace, Posterior
 from sm_ppl.surrogates.stand_ins import Enveloped, Flat, StandIn, gaussian_draws, may_be_gaussian
 from sm_ppl.tracing.draws import notable
+from sm_ppl.tracing.fields import Nodes
 
 MAX_VALUES = 300_000
 """The most values, in all fields together, whose likelihood is the default."""
@@ -32,8 +33,8 @@ MAX_VALUES = 300_000
 MAX_TOUCHED = 100
 """The most parameters of a density whose likelihood comes from draws."""
 
-_CAREFUL = 0.95
-"""NUTS's acceptance rate where the posterior has a sharp bend."""
+_CAREFUL, _MOST_CAREFUL = 0.95, 0.99
+"""NUTS's acceptance rate where the posterior has a sharp bend, and once it has diverged. Its steps are cheap here."""
 
 PILOT = Sampling("nuts", 300, 200, 2, False)
 """A run that only has to show where the posterior lies."""
@@ -173,10 +174,21 @@ class FieldLikelihood:
         # Too short a run could not show whether the emulator covers the posterior.
         enough = settings.num_chains * settings.num_samples >= PILOT.num_samples and settings.num_warmup >= 50
         first = partial(sample, settings if enough else PILOT)
-        found = emulate(self.simulation, self.touched, peak.point, root, first, peak.phases)
+        found = emulate(self.simulation, self.touched, peak.point, root, first, peak.phases, self._guide())
         points = rng.permutation(found.draws.positions.reshape(-1, len(peak.point)))
         self._conclude(points.mean(0, keepdims=True), found.text)
+        if enough and found.draws.stats["diverging"].any() and settings.target_accept < _CAREFUL:
+            settings, enough = replace(settings, target_accept=_MOST_CAREFUL), False
         return found if enough else found._replace(draws=sample(settings, found.emulator, points))
+
+    def _guide(self) -> Guide | None:
+        if not all(isinstance(b, Nodes) and b.support.discrete(b.width).all() for b in self.structure.blocks):
+            return None
+        planner = self.planner
+        return Guide(
+            lambda run: planner.reduced.total(run, planner.reduced.reader.held),
+            lambda point: planner.reduced.value_and_grad(point)[1],
+        )
 
     def _conclude(self, points: np.ndarray, source: str | None = None) -> None:
         """Confirm at the answer what was assumed, and say in the plan where Z came from: by default, a closed form."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from sm_ppl.backends import Array, Function, Unsupported
 from sm_ppl.errors import ScoreMatchingError, listed
-from sm_ppl.normalizers.fields.emulator import REACH, Emulator
+from sm_ppl.normalizers.fields.emulator import Emulator
 from sm_ppl.normalizers.fields.gaussian import GaussianMass
 from sm_ppl.normalizers.fields.scores import Simulation
 from sm_ppl.planning.fields.emulation import emulate
@@ -65,7 +65,7 @@ def with_field_priors(planner: Planner, pilot: Callable[[Planner], Draws]) -> Fi
             return {**masses, others[0]: _per_entry(run, others[0], emulator)}
 
         simulation.settle(program.start, scatter=True)
-        root = np.eye(len(touched))[:, touched] / 2
+        root = (np.arange(len(touched))[:, None] == np.flatnonzero(touched)) / 2
         emulator, _, text = emulate(
             simulation, touched, program.start, root, lambda e, _: pilot(normalized(including(e)))
         )
@@ -76,7 +76,7 @@ def with_field_priors(planner: Planner, pilot: Callable[[Planner], Draws]) -> Fi
         few = points[np.linspace(0, len(points) - 1, min(len(points), 200)).astype(int)]
         for mass in exact.values():
             mass.verify(few[:: 1 + len(few) // 8])
-        if at_answer and emulator and (np.abs(emulator.standardized(few)) > REACH).any(1).mean() > _MAX_BEYOND:
+        if at_answer and emulator and (np.abs(emulator.standardized(few)) > emulator.reach).any(1).mean() > _MAX_BEYOND:
             raise ScoreMatchingError(
                 f"{label}: the answer lies beyond the pilot run that its normalizer was found for. Use "
                 "sample_posterior, with priors that keep the field's hyperparameters from the edge."

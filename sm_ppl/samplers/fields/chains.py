@@ -100,8 +100,8 @@ class FieldChains:
         states, graph, nodes = self.target.states(self.context, self.positions), self.target.graph, self._shifted
         if graph is None or not len(nodes):
             return states
-        shifts = np.zeros((len(states), graph.components.max() + 1, 1))
-        shifts[:, graph.components[nodes], 0] = self.start[nodes, 0] - states[:, nodes, 0]
+        shifts = np.zeros((len(states), graph.components.max() + 1, self.target.width))
+        shifts[:, graph.components[nodes]] = self.start[nodes] - states[:, nodes]
         return states + shifts[:, graph.components]
 
     def improper(self, context: Arrays) -> np.ndarray:
@@ -175,7 +175,8 @@ class FieldChains:
             elif self.thinning >= MAX_THINNING or 2 * self.cost > _MAX_RECORD_COST or (give_up and give_up(self)):
                 raise Unmixed(
                     f"{self.target.label}: chains by {self} did not mix in {WINDOW * self.thinning:,} sweeps. The "
-                    "density may be at a sharp phase transition, be frustrated, or have separated modes."
+                    "density may be at a sharp phase transition, be frustrated, or have separated modes. Change the "
+                    "model, or fit a MarkovField by its local terms alone with refine=False."
                 )
             else:
                 self.thinning *= 2

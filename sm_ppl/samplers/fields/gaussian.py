@@ -15,6 +15,9 @@ from sm_ppl.supports import Real
 MAX_FACTORED = 300_000
 """The most nodes in one factorization, whose memory grows a little faster than they do."""
 
+LONG_STEP = 4096
+"""In standard deviations. Over so long a step a quadratic shows its curvature in full, however far off its mean is."""
+
 
 def is_gaussian(target: FieldTarget) -> bool:
     if not target.graph or target.support != Real() or target.width > 1 or len(target.data) > MAX_FACTORED:
@@ -32,7 +35,7 @@ class Quadratic(NamedTuple):
     def at(cls, target: FieldTarget, context: Arrays) -> list["Quadratic"]:
         """For each context."""
         x = np.broadcast_to(target.data, (len(next(iter(context.values()))), *target.data.shape))
-        step = max(target.spread[0], 1e-3 * np.abs(target.data).max())
+        step = LONG_STEP * target.spread[0]
         (above, couplings), (below, _) = (target.tables(context, x, x + sign * step) for sign in (1, -1))
         return list(map(cls, (above - below) / (2 * step), -np.c_[above + below, couplings] / step**2))
 

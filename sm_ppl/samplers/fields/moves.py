@@ -10,7 +10,7 @@ import numpy as np
 
 from sm_ppl.backends import Arrays
 from sm_ppl.samplers.fields.binary import BinaryFields, Colour
-from sm_ppl.samplers.fields.target import FieldTarget
+from sm_ppl.samplers.fields.target import FieldTarget, spread_of
 from sm_ppl.supports import Sphere
 
 _PASSES = 3
@@ -87,11 +87,11 @@ class Metropolis(OnGraph):
 
     def __init__(self, target: FieldTarget, frozen: np.ndarray, rng: np.random.Generator) -> None:
         super().__init__(target, frozen, rng)
-        spread = self.space.position(target.data).std(0)
+        spread = spread_of(self.space.position(target.data))
         # For the free coordinates together, and then for each discrete one: a scale by node and one by chain.
         self.groups = [slice(self.space.free)] * bool(self.space.free)
         self.groups += [slice(k, k + 1) for k in range(self.space.free, len(spread))]
-        self.spread = np.ones(len(spread)) if target.support == Sphere() else np.where(spread > 0, spread, 1.0)
+        self.spread = np.ones(len(spread)) if target.support == Sphere() else spread
         self.by_node, self.by_chain = np.zeros((len(self.groups), len(frozen))), np.zeros((len(self.groups), 1))
 
     def place(self, context: Arrays) -> None:

@@ -61,17 +61,17 @@ class FieldTarget:
         # An angle moves as a real number, since the density has its period.
         self.periodic = self.support == Circular()
         self.space = Space(self.backend, Real() if self.periodic else self.support, self.width)
-        self.size = self.data.size + (len(self.graph) * self.width if self.graph else 0) // 2
+        self.size = self.data.size + (self.graph.count * self.width if self.graph else 0) // 2
         self.chunk = int(np.clip(2 ** np.floor(np.log2(_CHUNK / self.size)), 1, _MAX_CHAINS))
 
     @classmethod
     def of_points(cls, program: Program, name: str) -> "FieldTarget":
         return cls(program.probe(0), name, lambda context: program.at(context[POINT]))
 
-    @property
+    @cached_property
     def spread(self) -> np.ndarray:
         """A scale for each column."""
-        return np.where(np.ptp(self.data, axis=0) > 0, self.data.std(0), self.data.std() or 1.0)
+        return spread_of(self.data if self.graph else self.data.reshape(-1, 1)) * np.ones(self.width)
 
     def log_density(self, run: Run, x: Array) -> Array:
         site = run.sites[self.name]
@@ -169,6 +169,11 @@ class FieldTarget:
     @cached_property
     def _states(self) -> Function:
         return self.mapped(lambda _, free, discrete: self.space.row(free, discrete)[0])
+
+
+def spread_of(x: np.ndarray) -> np.ndarray:
+    """Each column's standard deviation, or one if it is constant, as a stand-in for data is."""
+    return np.where(np.ptp(x, axis=0) > 0, x.std(0), 1.0)
 
 
 def for_each(context: Arrays, count: int) -> Arrays:
