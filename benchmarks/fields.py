@@ -12,7 +12,7 @@ from importlib import import_module
 import arviz as az
 import numpy as np
 import xarray as xr
-from scipy import sparse, stats
+from scipy import sparse, special, stats
 from sklearn.linear_model import LogisticRegression
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -88,6 +88,40 @@ def test_predictive_fields_have_both_phases_and_the_exact_moments(lib):
     assert_mean(statistics, np.array(slopes) / 2e-5)
 
 
+def test_a_cold_potts_field_is_drawn_in_each_of_its_phases(one, rng):
+    strip, t = Strip(6, 4, 3), np.array([0.03, -0.03, 1.8])
+
+    def model(x):
+        t = one.param("t", [0, 0, 0])
+        one.sample("x", one.sm.PottsField(strip.edges, t[:2], t[2]), obs=x)
+
+    def log_normalizer(t):
+        return strip.log_normalizer(np.r_[0, t[:2]], t[2] * np.eye(3))
+
+    fit = one.sm.fit(model, rng.integers(3, size=24), refine=False)
+    fit.params["t"] = t
+    x = one.sm.sample_predictive(model, fit, None, seed=0)["posterior_predictive"]["x"].to_numpy()
+    counts = np.stack([(x == 1).sum(-1), (x == 2).sum(-1), (np.diff(x[..., strip.edges]) == 0).sum((-2, -1))], -1)
+    assert_mean(counts, [(log_normalizer(t + h) - log_normalizer(t - h)) / 2e-5 for h in 1e-5 * np.eye(3)])
+
+
+def test_a_frustrated_field_whose_chains_do_not_mix_is_refused(one, rng):
+    edges = np.array(nx.random_regular_graph(6, 60, seed=0).edges)
+    signs, x = one.array(rng.choice([-1, 1], len(edges))), rng.integers(2, size=60)
+
+    def model(x):
+        t = one.param("t", 0)
+        spin_glass = one.sm.MarkovField(
+            edges, edge=lambda a, b: t * signs * (2 * a - 1) * (2 * b - 1), support=one.constraints.boolean
+        )
+        one.sample("x", spin_glass, obs=x)
+
+    fit = one.sm.fit(model, x, refine=False)
+    fit.params["t"] = np.array(8.0)
+    with pytest.raises(ScoreMatchingError, match="did not mix"):
+        one.sm.sample_predictive(model, fit, x, seed=0)
+
+
 def test_pseudo_likelihood_is_a_logistic_regression_with_a_neighbour_sandwich(lib, rng):
     strip = Strip(500, 4)
     x, adjacency = strip.draw(*spins([0.05, 0.2]), rng), sparse.csr_array(laplacian(strip.edges, strip.size) < 0)

@@ -33,7 +33,10 @@ _OVERSHOOT = 0.7
 _LEAST_OBSERVED = 0.1
 """The share of the expected information below which draws cannot measure the observed."""
 
-_EDGE_ROUNDS, _COLLAPSED_PATIENCE = 6, 4
+_FIRST_PATIENCE, _COLLAPSED_PATIENCE = 8, 4
+"""The most sweeps between records at a start, where another can be tried, and once a chain has collapsed."""
+
+_EDGE_ROUNDS = 6
 _REWEIGHTED_STEPS, _TRUSTED_SHARE = 12, 0.3
 """Newton's steps on the last draws, while they keep this effective share."""
 
@@ -95,7 +98,7 @@ class FieldAscent:
         self.constrained, self.rough = self.program.flags("constrained"), rest.jacobian
         self.moving = touched | (not self.rough)
         self.size = sum(site.target.data.size for site in simulation.sites)
-        self._has_collapsed = False
+        self._has_collapsed, self._exhausted = False, 0
 
     def find(self, starts: Iterable[np.ndarray]) -> Peak:
         try:
@@ -120,7 +123,7 @@ class FieldAscent:
         failures, before = [], self.simulation.saved()
         for start in starts:
             try:
-                return self._round(start)
+                return self._round(start, False, _FIRST_PATIENCE)
             except (Unmixed, Improper) as failure:
                 failures.append(failure)
                 self.simulation.restore(before)
@@ -136,6 +139,8 @@ class FieldAscent:
             left = now.decrement(Spectrum.of(metric).inverse_root)
             if (self.rough and left < _NEAR) or (final and left < _AT_PEAK):
                 return now
+            if left > _NEAR and any(chains.is_spent for chains in self.simulation.chains):
+                break
             # As in `minimize`, steps on a log scale stay near one.
             metric = metric + np.diag(self.constrained * np.abs(now.gradient))
             stalled = now.decrement(Spectrum.of(metric).inverse_root) < _AT_PEAK < left
@@ -154,7 +159,7 @@ class FieldAscent:
                 # As by Levenberg and Marquardt, the next step is shorter and turns towards the gradient.
                 failures, failure, own = failures + isinstance(error, Unmixed), error, np.diag(np.abs(np.diag(metric)))
                 damping = damping + 2 * own * (step @ (metric + damping) @ step) / (step @ own @ step)
-                if failures >= _MAX_FAILURES:
+                if failures >= _MAX_FAILURES or self._gave_out(error):
                     break
             else:
                 slope, turn = -now.gradient @ step, new.gradient - now.gradient
@@ -168,12 +173,17 @@ class FieldAscent:
             self.simulation.restore(before)
             radius = min(radius, max(length, 1.0))
         raise failure or Unmixed(
-            f"{self.simulation.label}: the likelihood's peak was not reached in {_ROUNDS} rounds of draws. It may lie "
-            "at a sharp phase transition, or in the neck of a hierarchy. Start nearer with init=, or use "
-            "sample_posterior."
+            f"{self.simulation.label}: draws did not reach the likelihood's peak in the time allowed. It may lie at a "
+            "sharp phase transition, or in the neck of a hierarchy. Start nearer with init=, use sample_posterior, or "
+            "fit a MarkovField by its local terms alone with refine=False."
         )
 
-    def _round(self, point: np.ndarray, final: bool = False, patience: float = np.inf) -> Round:
+    def _gave_out(self, failure: Exception) -> bool:
+        """Whether chains have now failed twice in all the time that they may take."""
+        self._exhausted += isinstance(failure, Unmixed) and any(each.is_exhausted for each in self.simulation.chains)
+        return self._exhausted > 1
+
+    def _round(self, point: np.ndarray, final: bool, patience: float) -> Round:
         """`patience` is the most sweeps between records."""
         simulation = self.simulation
         if self.rest.value(point) == np.inf:

@@ -18,8 +18,14 @@ WINDOW = 12
 MAX_AUTOCORRELATION = 3.5
 """The longest autocorrelation time of chains that mix, in records."""
 
-MAX_THINNING, _MAX_RECORD_COST = 128, 2e8
-"""The most sweeps between two records, and about the most nanoseconds that they may take in one chain."""
+MAX_THINNING = 128
+"""The most sweeps between two records."""
+
+_MAX_RECORD_COST, _MAX_COST_PER_VALUE = 1.5e7, 4000
+"""About the most nanoseconds that those take in one chain: in any field, or in a large one for each value."""
+
+_BUDGET, _BUDGET_PER_VALUE = 1e11, 2e6
+"""The same for all that the chains run, past which they are given no more time."""
 
 _PATIENCE = 4
 """The sweeps between records past which a further kind of move is worth its cost."""
@@ -71,7 +77,7 @@ class FieldChains:
         self._shifted, self.start = self.anchors.nodes[shifted & (not clamped)], space.position(target.data)
         held = np.isin(np.arange(len(self.start)), self.anchors.nodes[~shifted])[:, None] | (clamped & ~target.gaps)
         self.frozen = held if target.support.coordinatewise else np.broadcast_to(held[:, :1], self.start.shape)
-        self.positions = self.start[None]
+        self.positions, self._spent = self.start[None], 0.0
         self.reserve: list[type[Move]] = []
         if target.graph is None:
             kinds: list[type[Move]] = [*[Hamiltonian] * bool(space.free), *[Flips] * bool(space.discrete)]
@@ -94,6 +100,16 @@ class FieldChains:
     def cost(self) -> float:
         """About the nanoseconds that one record of one chain takes."""
         return self.thinning * self.target.size * sum(move.cost for move in self.moves)
+
+    @property
+    def is_exhausted(self) -> bool:
+        """Whether they may run no longer between two records."""
+        most = max(_MAX_RECORD_COST, _MAX_COST_PER_VALUE * self.target.size)
+        return self.thinning >= MAX_THINNING or 2 * self.cost > most or self.is_spent
+
+    @property
+    def is_spent(self) -> bool:
+        return self._spent > max(_BUDGET, _BUDGET_PER_VALUE * self.target.size)
 
     @property
     def states(self) -> np.ndarray:
@@ -172,7 +188,7 @@ class FieldChains:
                 waited = True
             elif self.reserve and self.thinning >= _PATIENCE:
                 self._escalate()
-            elif self.thinning >= MAX_THINNING or 2 * self.cost > _MAX_RECORD_COST or (give_up and give_up(self)):
+            elif self.is_exhausted or (give_up and give_up(self)):
                 raise Unmixed(
                     f"{self.target.label}: chains by {self} did not mix in {WINDOW * self.thinning:,} sweeps. The "
                     "density may be at a sharp phase transition, be frustrated, or have separated modes. Change the "
@@ -182,6 +198,7 @@ class FieldChains:
                 self.thinning *= 2
 
     def _advance(self, adapt: bool) -> None:
+        self._spent += self.cost * self.count
         for _ in range(self.thinning if len(self.moves) > 1 else 1):
             for move in self.moves:
                 self.positions = move.run(self.positions, 1 if len(self.moves) > 1 else self.thinning, adapt)

@@ -84,7 +84,7 @@ class Flips(Move):
     Metropolis' rule corrects each proposal, so a gradient that says nothing of whole steps only slows it down.
     """
 
-    name, cost = "steps of many coordinates, guided by the gradient", 100 * _STEPS
+    name, cost = "steps of many coordinates, guided by the gradient", 8 * _STEPS
 
     def __init__(self, target: FieldTarget, frozen: np.ndarray, rng: np.random.Generator) -> None:
         super().__init__(target, frozen, rng)

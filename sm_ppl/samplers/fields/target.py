@@ -23,6 +23,9 @@ _CHUNK = 700_000
 
 _MAX_CHAINS = 64
 
+_DENSE = 8
+"""About how many terms a density without a graph has for each value."""
+
 _FAR = 1e3, 1e6
 """In standard deviations of the data, the two distances between which a proper density must not rise."""
 
@@ -43,6 +46,8 @@ class FieldTarget:
     ----------
     data : ndarray
         The site's value as a state, with anything in its `gaps`.
+    size : int
+        About the work of one evaluation, in terms.
     chunk : int
         The number of chains that the back end takes at once.
     """
@@ -61,7 +66,7 @@ class FieldTarget:
         # An angle moves as a real number, since the density has its period.
         self.periodic = self.support == Circular()
         self.space = Space(self.backend, Real() if self.periodic else self.support, self.width)
-        self.size = self.data.size + (self.graph.count * self.width if self.graph else 0) // 2
+        self.size = self.data.size + self.graph.count * self.width // 2 if self.graph else _DENSE * self.data.size
         self.chunk = int(np.clip(2 ** np.floor(np.log2(_CHUNK / self.size)), 1, _MAX_CHAINS))
 
     @classmethod
