@@ -307,6 +307,16 @@ def test_counts_that_attract_each_other_without_bound_are_refused(one, rng):
         one.sm.fit(series(one, 100, lambda t, a, b: t * a * b, 0, **counts), np.repeat(rng.poisson(3, 25), 4))
 
 
+def test_a_threshold_that_no_gradient_shows_is_refused(one, rng):
+    def model(u, x):
+        logits = one.normal("height", 1) * (u > one.normal("threshold", 1))
+        one.sample("x", one.sm.Autologistic(STRIP.edges, logits, 0.1), obs=x)
+
+    u = rng.normal(size=STRIP.size)
+    with pytest.raises(ScoreMatchingError, match="'threshold' in a way that its gradient does not show"):
+        one.sm.sample_posterior(model, u, rng.logistic(size=STRIP.size) < (u > 0), **SHORT)
+
+
 def test_a_field_that_is_all_alike_has_no_finite_estimate(one):
     with pytest.raises(ScoreMatchingError, match="infinite"):
         one.sm.fit(ising(one, lattice(5, 5)), np.ones(25))

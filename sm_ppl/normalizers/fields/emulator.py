@@ -1,7 +1,7 @@
 """A smooth function whose gradient is the mean score of chains at points across the posterior.
 
-For observed sites that is the negative log likelihood, and for priors it is log Z. It costs a sampler nothing that
-grows with the field.
+For observed sites that is the negative log likelihood, and for priors it is log Z. Without a guide or natural
+parameters, it costs a sampler nothing that grows with the field.
 """
 
 from collections.abc import Sequence

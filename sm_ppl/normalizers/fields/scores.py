@@ -195,6 +195,19 @@ class Simulation:
         """Flags the coordinates that the densities depend on."""
         return np.asarray(self.generic(self.program.near(self.program.start, 0)).any(0))
 
+    def require_gradients(self, touched: np.ndarray, points: np.ndarray) -> None:
+        """Refuse a dependence on coordinates that are not `touched`, which shows between the first point and others."""
+        moved = {POINT: np.where(touched, points[0], points)}
+        for target in [] if touched.all() else [site.target for site in self.sites]:
+            states = target.data, target.support.near(target.backend, target.data, self.rng)
+            own, other = (target.log_densities(moved, np.broadcast_to(x, (len(points), *x.shape))) for x in states)
+            if np.nanmax(np.abs((other - own) - (other - own)[0]), initial=0) > 1e-6 + _ROUNDING * np.abs(own).max():
+                raise ScoreMatchingError(
+                    f"{target.label} depends on {self.program.names(~touched)} in a way that its gradient does not show "
+                    "at the start, as through a threshold. Make that smooth, as with a sigmoid, or start with init= "
+                    "where it matters."
+                )
+
     def generic(self, point: np.ndarray) -> np.ndarray:
         """Scores of states near the data, less its own: they vary in each direction that the density does."""
         total, count = 0.0, min(2 * len(point) + 8, 256)

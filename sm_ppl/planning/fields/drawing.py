@@ -49,10 +49,9 @@ def draw_fields(
             bar.update(min(size, count - first))
     backend.plan.note(target.label, f"drawn by {chains}")
     states = np.concatenate(found)[:count]
-    # Seen values come back as they were given, and not as the chains' coordinates round them.
-    return (np.where(target.gaps, states, target.data.astype(states.dtype)) if gaps_only else states).reshape(
-        count, *target.shape
-    )
+    if gaps_only:  # Seen values come back as they were given, and not as the chains' coordinates round them.
+        states = np.where(target.gaps, states, target.data.astype(states.dtype))
+    return states.reshape(count, *target.shape)
 
 
 def _summaries(target: FieldTarget, context: Values, x: Array) -> Array:

@@ -26,7 +26,8 @@ _MAX_IN_TAILS = 0.02
 """The share of the draws that may come close to the emulator's reach, which would cut a heavy tail short."""
 
 _ROUNDS, _MAX_MISFITS = 12, 3
-_CHECKED, _CHECKED_FOR_MASS = 200, 32
+_CHECKED, _EVALUATED = 200, 32
+"""The draws that are placed among the points, and those at which the density itself is checked."""
 
 _MAX_IMPROPER = 1
 """Of the draws that are checked for infinite mass."""
@@ -75,7 +76,8 @@ def emulate(
         covered = width.max() < most and not (emulator.fit.bridge and z.std(0).min() < _LEAST_WIDTH)
         covered &= np.mean(np.abs(z).max(1) > emulator.reach - 1) <= _MAX_IN_TAILS
         if covered and error < MAX_MONTE_CARLO_ERROR and misfit < MAX_MISFIT:
-            _require_proper(simulation, pool[:_CHECKED_FOR_MASS])
+            simulation.require_gradients(touched, pool[:_EVALUATED])
+            _require_proper(simulation, pool[:_EVALUATED])
             source = f"from {emulator.draws:,} draws at {len(points)} points across the posterior, by {simulation}"
             return Emulated(emulator, draws, f"{source}, and a Monte Carlo error of {error:.2f} standard deviations")
         if (misfits := misfits + (covered and z.std(0).min() > _LEAST_WIDTH)) >= _MAX_MISFITS:

@@ -87,10 +87,11 @@ class FieldLikelihood:
             self._conclude(mode.point[None])
             return mode.point, spectrum
         peak = self._ascend(False)
+        others = [self.program.near(peak.point, seed, 1) for seed in range(4)]
+        self.simulation.require_gradients(self.touched, np.array([peak.point, *others]))
         error = f"a Monte Carlo error of {peak.error:.2f} standard deviations"
-        self._conclude(
-            peak.point[None], f"from {peak.draws:,} draws at the estimate, by {self.simulation}, and {error}"
-        )
+        source = f"from {peak.draws:,} draws at the estimate, by {self.simulation}, and {error}"
+        self._conclude(peak.point[None], source)
         return peak.point, Spectrum.of(peak.curvature)
 
     def sample(self, settings: Sampling) -> Draws:
@@ -101,9 +102,8 @@ class FieldLikelihood:
         if laplace.gaussian and may_be_gaussian(exact, laplace, self.rng):
             stand_in = StandIn(exact, None, laplace, self.rng)
         if stand_in and stand_in.holds(gaussian_draws(laplace, self.rng), self.rng):
-            draws = Posterior(self.structure, stand_in.surrogate, jacobian=True).sample(
-                start, laplace.root, settings, self.rng
-            )
+            cheap = Posterior(self.structure, stand_in.surrogate, jacobian=True)
+            draws = cheap.sample(start, laplace.root, settings, self.rng)
             if stand_in.holds(points := draws.positions.reshape(-1, start.shape[1]), self.rng):
                 self._conclude(points[notable({"": points})])
                 self.plan.note("In the sampler's loop", stand_in.summary)
@@ -200,4 +200,6 @@ class FieldLikelihood:
         exact = f"in closed form, {' and '.join(mass.source for mass in self._masses)}, and no Monte Carlo error"
         self.plan.note(self.label, f"the likelihood, because {self.planner.reason}, with Z {source or exact}")
         if anchors := sum(len(site.free.anchors.nodes) for site in self.simulation.sites):
-            self.plan.note("Given", f"the first node of {anchors:,} components, whose density is flat without it")
+            self.plan.note(
+                "Given", f"{anchors:,} of the nodes, since the density is flat in some direction without them"
+            )
