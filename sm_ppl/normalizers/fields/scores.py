@@ -9,6 +9,7 @@ from scipy.special import softmax
 
 from sm_ppl.backends import Array, Function, Values
 from sm_ppl.backends.linalg import Spectrum, hessian
+from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.samplers.fields.chains import WINDOW, FieldChains, GiveUp
 from sm_ppl.samplers.fields.target import POINT, FieldTarget
 from sm_ppl.tracing.densities import flattened, unflattened
@@ -203,9 +204,9 @@ class Simulation:
             own, other = (target.log_densities(moved, np.broadcast_to(x, (len(points), *x.shape))) for x in states)
             if np.nanmax(np.abs((other - own) - (other - own)[0]), initial=0) > 1e-6 + _ROUNDING * np.abs(own).max():
                 raise ScoreMatchingError(
-                    f"{target.label} depends on {self.program.names(~touched)} in a way that its gradient does not show "
-                    "at the start, as through a threshold. Make that smooth, as with a sigmoid, or start with init= "
-                    "where it matters."
+                    f"{target.label} depends on {self.program.names(~touched)} in a way that its gradient does not "
+                    "show at the start, as through a threshold. Make that smooth, as with a sigmoid, or start with "
+                    "init= where it matters."
                 )
 
     def generic(self, point: np.ndarray) -> np.ndarray:

@@ -69,6 +69,7 @@ def emulate(
             emulator = Emulator(simulation, emulator.scores, chart, points, phases, guide)
         draws = sample(emulator, pool)
         pool = rng.permutation(draws.positions.reshape(-1, len(centre)))
+        simulation.require_gradients(touched, pool[:_EVALUATED])
         z = emulator.standardized(pool[:_CHECKED])
         (error, misfit), width = emulator.errors(z), np.sqrt(np.square(z).mean(0) * np.square(inflation).mean())
         # The points' own covariance is a noisy one.
@@ -76,7 +77,6 @@ def emulate(
         covered = width.max() < most and not (emulator.fit.bridge and z.std(0).min() < _LEAST_WIDTH)
         covered &= np.mean(np.abs(z).max(1) > emulator.reach - 1) <= _MAX_IN_TAILS
         if covered and error < MAX_MONTE_CARLO_ERROR and misfit < MAX_MISFIT:
-            simulation.require_gradients(touched, pool[:_EVALUATED])
             _require_proper(simulation, pool[:_EVALUATED])
             source = f"from {emulator.draws:,} draws at {len(points)} points across the posterior, by {simulation}"
             return Emulated(emulator, draws, f"{source}, and a Monte Carlo error of {error:.2f} standard deviations")
