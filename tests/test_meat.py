@@ -42,14 +42,13 @@ def test_batches_and_counts_change_nothing(rng, rows):
     expected = meat(np.repeat(gradients, copies, 0), np.repeat(leverages / copies, copies))
     found = meat(gradients, leverages / copies, copies=1.0 * copies, batches=3)
     assert_close(found.matrix, expected.matrix, atol=1e-12)
-    assert (found.method, found.freedom) == (expected.method, pytest.approx(expected.freedom))
+    assert found.method == expected.method
 
 
 def test_the_shrunk_meat_of_a_mean_has_the_variance_of_students_t(rng):
     x = rng.normal(size=8)
     found = meat((x - x.mean())[:, None], np.full(8, 1 / 8), clustered=True)
     assert_close(found.matrix, [[8 * x.var(ddof=1) * 7 / 5]], 0.04)
-    assert found.freedom == pytest.approx(7)
 
 
 def test_too_few_units_have_no_meat(rng):

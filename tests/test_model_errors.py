@@ -50,7 +50,7 @@ def test_failures_of_tables_networks_and_the_hosts_own_densities(lib):
         lib.sm.from_energy(network, example=np.zeros(2))
 
 
-@pytest.mark.parametrize("owner, name", [(Program, "_transform"), (Site, "declared")])
+@pytest.mark.parametrize("owner, name", [(Program, "transform"), (Site, "declared")])
 def test_a_bug_of_the_library_is_not_blamed_on_the_model(lib, monkeypatch, owner, name):
     monkeypatch.setattr(owner, name, lambda *args: [][0])
     with pytest.raises(IndexError):
