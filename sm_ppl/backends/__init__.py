@@ -219,6 +219,10 @@ class Backend(ABC):
     def route_of(self, compiled: Function) -> str:
         """How a result of `compile` or `scan` has been running."""
 
+    def once(self, function: Function, *fixed: Any) -> Any:
+        """``function(*fixed)``, in the way that is cheapest for a single call."""
+        return function(*fixed)
+
     def try_out(self, function: Function, x: Array) -> None:
         """Raise whatever ``function(x)`` would, in the cheapest way."""
         function(x)

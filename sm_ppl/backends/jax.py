@@ -160,6 +160,10 @@ class Jax(Backend):
             return self.feed(chunk)
         return jax.device_put(chunk, jax.NamedSharding(jax.sharding.Mesh(np.array(devices), "rows"), jax.P("rows")))
 
+    def once(self, function: Function, *fixed: Any) -> Any:
+        # One program, where an eager call would compile one for each operation.
+        return self.compile(lambda: function(*fixed))()
+
     def try_out(self, function: Function, x: Array) -> None:
         (function if self.engine == "eager" else jax.make_jaxpr(function))(x)
 

@@ -3,16 +3,24 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxprs_in_params
 
 from sm_ppl.backends import Function
+from sm_ppl.backends.jax_disk import disk_cache
 
 _RULES = ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees")
 """Derivative rules, which are new objects in each trace and which no executable uses."""
+
+
+_SMALL = 20_000
+"""The numbers in a program below which its unoptimized code takes about as long as the call itself."""
+
+# In JAX 0.10 these emitters double the time to compile, and gain nothing on our programs.
+_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 
 
 class Shared:
@@ -20,25 +28,50 @@ class Shared:
 
     def __init__(self, function: Function) -> None:
         self.function = function
-        self.known: dict[Hashable, tuple[Function, list[Any], Any]] = {}
+        self.known: dict[Hashable, _Bound] = {}
 
     def __call__(self, *args: Any) -> Any:
         leaves, layout = jax.tree.flatten(args)
-        key = layout, jax.enable_x64.value, jax.sharding.get_abstract_mesh(), *map(jax.typeof, leaves)
         # An outer derivative would use the rules that an outline leaves out.
         if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
             return jax.jit(self.function)(*args)
-        if key not in self.known:
-            closed, result = jax.make_jaxpr(self.function, return_shape=True)(*args)
-            if any(isinstance(constant, jax.core.Tracer) for constant in closed.consts):
-                return self.function(*args)
-            self.known[key] = (
-                _executable(_Program(_outline(closed.jaxpr, False), closed.jaxpr)),
-                jax.device_put(list(closed.consts)),
-                jax.tree.structure(result),
-            )
-        executable, constants, result = self.known[key]
-        return jax.tree.unflatten(result, executable(constants, *leaves))
+        key = layout, jax.enable_x64.value, jax.sharding.get_abstract_mesh(), *map(jax.typeof, leaves)
+        if key in self.known:
+            return self.known[key](leaves)
+        if (bound := self._bind(args)) is None:
+            return self.function(*args)
+        self.known[key] = bound
+        with disk_cache():
+            return bound(leaves)
+
+    def for_threads(self, *example: Any) -> Function:
+        """Compiled now for such arguments, since other threads have neither this one's settings nor its handlers."""
+        bound = self._bind(example)
+        assert bound is not None
+        with disk_cache():
+            compiled = bound.executable.lower(bound.constants, *jax.tree.leaves(example)).compile()
+        return lambda *args: bound._replace(executable=compiled)(jax.tree.leaves(args))
+
+    def _bind(self, args: Any) -> "_Bound | None":
+        """None if the function closes over an outer trace."""
+        closed, result = jax.make_jaxpr(self.function, return_shape=True)(*args)
+        if any(isinstance(constant, jax.core.Tracer) for constant in closed.consts):
+            return None
+        with jax.core.eval_context():
+            constants = jax.device_put(list(closed.consts))
+        program = _Program(_outline(closed.jaxpr, False), closed.jaxpr)
+        return _Bound(_executable(program), constants, jax.tree.structure(result))
+
+
+class _Bound(NamedTuple):
+    executable: Any
+    constants: list[Any]
+    layout: Any
+
+    def __call__(self, leaves: list[Any]) -> Any:
+        # Outside any trace, since only an outermost program takes options.
+        with jax.core.eval_context():
+            return jax.tree.unflatten(self.layout, self.executable(self.constants, *leaves))
 
 
 @dataclass(frozen=True)
@@ -49,7 +82,21 @@ class _Program:
 
 @lru_cache(maxsize=256)
 def _executable(program: _Program) -> Function:
-    return jax.jit(lambda constants, *args: jax.core.eval_jaxpr(program.jaxpr, constants, *args))
+    options = _OPTIONS | ({"xla_backend_optimization_level": 0} if _work(program.jaxpr) < _SMALL else {})
+    return jax.jit(
+        lambda constants, *args: jax.core.eval_jaxpr(program.jaxpr, constants, *args), compiler_options=options
+    )
+
+
+def _work(jaxpr: Jaxpr) -> float:
+    """About how many numbers it handles, which for a loop is taken to be any number."""
+    total = 0.0
+    for step in jaxpr.eqns:
+        if step.primitive.name in ("scan", "while"):
+            return np.inf
+        inner = sum(map(_work, jaxprs_in_params(step.params)))
+        total += inner or max((getattr(each.aval, "size", 0) for each in (*step.invars, *step.outvars)), default=0)
+    return total
 
 
 def _outline(value: Any, with_constants: bool = True) -> Hashable:

@@ -1,15 +1,22 @@
 """NumPyro's NUTS, as one compiled loop that all chains share."""
 
+import os
+from collections.abc import Generator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from typing import Any
 
 import jax
 import numpy as np
 from numpyro.infer.hmc import hmc
 
-from sm_ppl.backends import Function, Nuts
+from sm_ppl.backends import Arrays, Function, Nuts
 from sm_ppl.backends.jax_cache import Shared
 
 _BLOCK = 100
+
+Rounds = Generator[Arrays, None, None]
+"""The records of each next block of steps, with the chains on the first axis."""
 
 
 def run_nuts(
@@ -42,16 +49,50 @@ def run_nuts(
         }
 
     # Weak types in the first state would compile the loop twice.
-    begin = Shared(lambda *args: jax.tree.map(lambda x: x.astype(x.dtype), first_state(*args)))
-    loop, chains = Shared(lambda state: jax.lax.scan(step, state, length=_BLOCK)), []
-    if eager:
-        begin, loop = (jax.disable_jit()(each.function) for each in (begin, loop))
-    for chain, position in enumerate(start):
-        state, blocks = begin(position, seed + chain), []
+    def begin(position: Any, seed: Any) -> Any:
+        return jax.tree.map(lambda x: x.astype(x.dtype), first_state(position, seed))
+
+    def loop(state: Any) -> Any:
+        return jax.lax.scan(step, state, length=_BLOCK)
+
+    blocks, drive = [], _in_turn if eager else _on_threads if _on_cpu() else _batched
+    with closing(drive(begin, loop, start, seed + np.arange(len(start)))) as rounds:
         for done in range(0, warmup + draws, _BLOCK):
-            state, block = loop(state)
-            blocks.append({name: np.asarray(values)[: warmup + draws - done] for name, values in block.items()})
-            record(chain, blocks[-1].pop("position"))
-        chains.append({name: np.concatenate([block[name] for block in blocks])[warmup:] for name in blocks[0]})
-    stats = {name: np.stack([chain[name] for chain in chains]) for name in chains[0]}
+            blocks.append({name: values[:, : warmup + draws - done] for name, values in next(rounds).items()})
+            for chain, positions in enumerate(blocks[-1].pop("position")):
+                record(chain, positions)
+    stats = {name: np.concatenate([block[name] for block in blocks], 1)[:, warmup:] for name in blocks[0]}
     return stats | {"tree_depth": np.log2(stats["n_steps"]).astype(int) + 1}
+
+
+def _on_cpu() -> bool:
+    return all(device.platform == "cpu" for device in jax.device_put(0).devices())
+
+
+def _on_threads(begin: Function, loop: Function, start: np.ndarray, seeds: np.ndarray) -> Rounds:
+    """A chain on each core. Batched chains would all wait for the longest trajectory of each step."""
+    states: Any = list(map(Shared(begin), start, seeds))
+    advance = Shared(loop).for_threads(states[0])
+    with ThreadPoolExecutor(min(len(start), os.cpu_count() or 1)) as pool:
+        while True:
+            states, blocks = zip(*pool.map(lambda state: jax.block_until_ready(advance(state)), states), strict=True)
+            yield _stacked(blocks)
+
+
+def _batched(begin: Function, loop: Function, start: np.ndarray, seeds: np.ndarray) -> Rounds:
+    """On an accelerator a step of all the chains takes about as long as a step of one."""
+    states, advance = Shared(jax.vmap(begin))(start, seeds), Shared(jax.vmap(loop))
+    while True:
+        states, block = advance(states)
+        yield jax.device_get(block)
+
+
+def _in_turn(begin: Function, loop: Function, start: np.ndarray, seeds: np.ndarray) -> Rounds:
+    states: Any = list(map(jax.disable_jit()(begin), start, seeds))
+    while True:
+        states, blocks = zip(*map(jax.disable_jit()(loop), states), strict=True)
+        yield _stacked(blocks)
+
+
+def _stacked(blocks: Any) -> Arrays:
+    return {name: np.stack([block[name] for block in blocks]) for name in blocks[0]}

@@ -118,7 +118,7 @@ class Interpolated(Rule):
     def _evaluate(self, density: Conditional) -> tuple[Array, Array]:
         """log Z, and where in the box each density lies."""
         backend, xp = self.backend, self.backend.xp
-        logs = density.log_density(xp.broadcast_to(self.pivots, (len(self.pivots), self.rows, self.pivots.shape[2]))).T
+        logs = density.at_nodes(self.pivots).T
         place = (logs[:, 1:] - logs[:, :1] - self.centre) @ self.axes
         inside = xp.where(xp.abs(place) < 1 - 1e-9, place, xp.where(place > 0, 1 - 1e-9, 1e-9 - 1))
         per_unit = backend.array((self.shape - 3) / 2)

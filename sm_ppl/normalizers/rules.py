@@ -118,8 +118,7 @@ class Sum(Rule):
 
     def log_terms(self, density: Conditional) -> Array:
         """Of shape (densities, nodes)."""
-        points = self.backend.xp.broadcast_to(self.points, (len(self.points), self.rows, self.points.shape[2]))
-        return (density.log_density(points) + self.log_weights).T
+        return (density.at_nodes(self.points) + self.log_weights).T
 
     def log_normalizer(self, density: Conditional) -> Array:
         return self.backend.logsumexp(self.log_terms(density))

@@ -13,6 +13,7 @@ from numpyro.primitives import Messenger
 
 from sm_ppl.backends import Array, Function, Nuts
 from sm_ppl.backends.jax import Jax
+from sm_ppl.backends.jax_disk import disk_cache
 from sm_ppl.backends.jax_nuts import run_nuts
 from sm_ppl.backends.jax_trees import named_leaves
 from sm_ppl.backends.threads import exclusive
@@ -32,6 +33,12 @@ class NumPyro(Host):
     @contextmanager
     def unvalidated(self) -> Iterator[None]:
         with exclusive(), numpyro.validation_enabled(False):
+            yield
+
+    @contextmanager
+    def isolated(self) -> Iterator[None]:
+        # The checks run the model operation by operation, and JAX compiles each of those too.
+        with disk_cache(), super().isolated():
             yield
 
     def run(self, call: Callable[[], Any], choose: Choose, trees: dict[str, Any], seed: Any = 0) -> dict[str, Site]:

@@ -1,7 +1,7 @@
 """From rough starts to the peaks of the likelihood, as its first rules give it."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from operator import methodcaller
 from typing import TypeGuard
 
@@ -89,7 +89,8 @@ class Ascent:
         """`more_starts` is called only if the first lead to no peak that is proved to be the only one."""
         self._descend_first()
         convex = self._is_convex()
-        if not (convex and self.minima and self.minima[0].converged):
+        # Where only a prior can add peaks, the data has no other start to offer.
+        if not ((convex or self._is_linear) and self.minima and self.minima[0].converged):
             known = [start.tobytes() for start in self._starts]
             if others := [start for start in more_starts() if start.tobytes() not in known]:
                 self._starts = sorted(self.posterior.finite([*self._starts, *others]), key=self.posterior.value)
@@ -178,21 +179,32 @@ class Ascent:
 
     def _is_convex(self) -> bool:
         """An exponential family's likelihood is, in its natural parameters, and so is a Gaussian prior on those."""
-        function, backend, run = self.function.pilot, self.program.backend, self.program.probe(0)
-        terms = [term for term in function.terms if isinstance(term, LinearTerm)]
-        if len(terms) < len(function.terms) or not self.likelihood.is_plain:
+        function, terms = self.function.pilot, self._linear_terms
+        if terms is None:
             return False
-        if all(site.name in self.structure.replaced for site in run.of_kind("latent", "observed", "factor")):
+        sites = self.program.probe(0).of_kind("latent", "observed", "factor")
+        if all(site.name in self.structure.replaced for site in sites):
             return function.affine or (bool(self.minima) and has_free_naturals(terms, self.minima[0].point))
+        return self._is_linear and self._has_degree(2, self.structure.log_rest)
 
-        def has_degree(degree: int, of_run: Callable[[Run], Array]) -> bool:
-            def of_values(values: Array) -> Array:
-                return of_run(self.program.run(unflattened(values, run.values)))
+    @property
+    def _linear_terms(self) -> list[LinearTerm] | None:
+        terms = [term for term in self.function.pilot.terms if isinstance(term, LinearTerm)]
+        return terms if len(terms) == len(self.function.terms) and self.likelihood.is_plain else None
 
-            return backend.has_degree(of_values, flattened(backend, run.values), degree)
+    @cached_property
+    def _is_linear(self) -> bool:
+        """Whether the natural parameters are proved to be linear in the sites' values."""
+        terms = self._linear_terms
+        return terms is not None and all(self._has_degree(1, term.family.natural) for term in terms)
 
-        linear = all(has_degree(1, term.family.natural) for term in terms)
-        return linear and has_degree(2, self.structure.log_rest)
+    def _has_degree(self, degree: int, of_run: Callable[[Run], Array]) -> bool:
+        backend, like = self.program.backend, self.program.probe(0).values
+
+        def of_values(values: Array) -> Array:
+            return of_run(self.program.run(unflattened(values, like)))
+
+        return backend.has_degree(of_values, flattened(backend, like), degree)
 
     def _start_confined(self) -> None:
         if (start := self._confined_start()) is not None:

@@ -21,6 +21,7 @@ from sm_ppl.shortcuts import Shortcut
 from sm_ppl.surrogates.likelihood import Likelihood
 from sm_ppl.tracing.fields import is_field
 from sm_ppl.tracing.leaves import find_leaves
+from sm_ppl.tracing.regression import Regression
 from sm_ppl.tracing.validation import require_finite_arguments
 
 
@@ -71,6 +72,7 @@ def _by_routes(planner: Planner, routes: list[Route], components: Components, ti
     # Newton's steps on a table of statistics need no better start, and cost less than compiling the loss.
     shared = all(route.kind not in ("chains", "gaussian") and not route.density.batch_shape for route in routes)
     tabulated = shared and not components.rules and all(isinstance(term, LinearTerm) for term in function.terms)
+    tabulated |= not components.rules and all(isinstance(route.density, Regression) for route in routes)
     own = finite([program.start, program.near(program.start, 0)][:: 1 if scorable else -1])[:1]
     starts = own if own and tabulated else by_score() or own
     if not starts:

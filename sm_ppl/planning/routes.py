@@ -9,6 +9,7 @@ from sm_ppl.estimation.reduction import LinearTerm
 from sm_ppl.estimation.terms import ModelTerm
 from sm_ppl.normalizers.routes import Route, find_route, require_density
 from sm_ppl.tracing.conditional import density_of
+from sm_ppl.tracing.regression import Regression
 
 MAX_DIMENSION = 32
 """The most continuous values in a row that importance sampling is trusted with, unless refine=True asks."""
@@ -36,7 +37,7 @@ def find_routes(
     for term, rows in zip(function.terms, function.rows, strict=True):
         others = [complete(term.program.probe(1)).values]
         density = require_density(density_of(complete(term.run), term.block, others), term.block)
-        routes.append(find_route(density, rows, **allowed))
+        routes.append(find_route(Regression.find(density) or density, rows, **allowed))
         if routes[-1].terms and prod(density.batch_shape) > 1 and function.pilot is not function:
             raise Unreachable(term.block.label, "the data is long, and each row has a normalizer of its own")
         if not insist and (reason := _too_dear(routes[-1], term, rows, sampled)):
@@ -53,7 +54,7 @@ def _too_dear(route: Route, term: ModelTerm, rows: float, sampled: bool) -> str 
         return (
             f"its normalizer needs {route.terms * block.width:,} numbers from Markov chains, past {MAX_CHAIN_NUMBERS:,}"
         )
-    if route.terms * size > MAX_NEWTON_WORK:
+    if route.terms * size > MAX_NEWTON_WORK and not isinstance(route.density, Regression):
         return (
             f"its normalizer has {route.terms:,} terms for each of {size:,} parameters, past {MAX_NEWTON_WORK:,} in all"
         )

@@ -11,11 +11,14 @@ from sm_ppl.samplers.chains import Draws
 from sm_ppl.samplers.run import Sampling
 from sm_ppl.shortcuts import Failed, Shortcut
 from sm_ppl.surrogates.base import Surrogate
+from sm_ppl.surrogates.cumulants import Cumulants
 from sm_ppl.surrogates.modes import MAX_MODES, mode_shares, sample_modes
 from sm_ppl.surrogates.posterior import OVERDISPERSION, Posterior
 from sm_ppl.surrogates.stand_ins import (
     DRAWS,
+    Corrected,
     Enveloped,
+    Expanded,
     NaturalStandIn,
     StandIn,
     gaussian_draws,
@@ -77,7 +80,9 @@ def for_host(peaks: Peaks, reason: str) -> Surrogate:
 
 def _stand_ins(peaks: Peaks) -> Iterator[StandIn | None]:
     """Those that hold under the Laplace approximation, cheapest first, and then None for the likelihood itself."""
-    if gaussian := _gaussian(peaks):
+    if expanded := _expanded(peaks):
+        yield expanded
+    elif gaussian := _gaussian(peaks):
         yield gaussian
     _compact(peaks)
     likelihood, posterior, mode, rng = peaks.likelihood, peaks.posterior, peaks.modes[0], peaks.rng
@@ -97,7 +102,7 @@ def _stand_ins(peaks: Peaks) -> Iterator[StandIn | None]:
         for rough in thinned(
             likelihood, points[:_SPREAD_DRAWS], rng, sum({part.place: part.slopes.shape[2] for part in tables}.values())
         ):
-            stand_in = NaturalStandIn(posterior, likelihood, rough, mode.centre)
+            stand_in = NaturalStandIn(posterior, Corrected(likelihood, rough, mode.centre))
             if stand_in.holds(points, rng):
                 yield stand_in
     yield None
@@ -106,6 +111,16 @@ def _stand_ins(peaks: Peaks) -> Iterator[StandIn | None]:
 def _may_stand_in(peaks: Peaks) -> bool:
     dear = peaks.likelihood.cost > _DEAR or not peaks.likelihood.is_whole
     return dear and len(peaks.modes) == 1 and bool(peaks.minima) and peaks.modes[0].gaussian
+
+
+def _expanded(peaks: Peaks) -> StandIn | None:
+    likelihood, mode = peaks.likelihood, peaks.modes[0]
+    regressions = all(isinstance(part, Cumulants) for part in likelihood.parts) and likelihood.is_plain
+    if not (regressions and likelihood.cost > _DEAR and len(peaks.modes) == 1):
+        return None
+    stand_in = NaturalStandIn(peaks.posterior, Expanded(likelihood, mode.centre))
+    # A hierarchy's Gaussian strays far from its posterior, so there only the draws can tell.
+    return stand_in if not mode.gaussian or stand_in.holds(gaussian_draws(mode, peaks.rng), peaks.rng) else None
 
 
 def _gaussian(peaks: Peaks) -> StandIn | None:

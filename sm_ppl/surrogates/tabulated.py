@@ -15,6 +15,7 @@ from sm_ppl.estimation.terms import ModelTerm, Sample
 from sm_ppl.normalizers.components import Components
 from sm_ppl.normalizers.rules import HUGE, Rule, Sum
 from sm_ppl.shortcuts import Failed, Shortcut
+from sm_ppl.surrogates.cumulants import Cumulants
 from sm_ppl.surrogates.normalized import Normalized, Partial
 from sm_ppl.tracing.conditional import Conditional, in_chunks
 from sm_ppl.tracing.densities import Natural, Shared
@@ -196,4 +197,6 @@ def normalized(
     """`whole` is the rule of the term's own density, and `rule` is that one or one for some incomplete rows."""
     if statistics and isinstance(rule, Sum) and rule.size * statistics.family.size <= MAX_TABLE:
         return (Tabulated if rule is whole else TabulatedPartial)(term, place, rule, statistics)
-    return Normalized(term, place, rule, components) if rule is whole else Partial(term, place, rule, components, whole)
+    if rule is not whole:
+        return Partial(term, place, rule, components, whole)
+    return (Cumulants if Cumulants.applies(rule) else Normalized)(term, place, rule, components)

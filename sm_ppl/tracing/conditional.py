@@ -5,7 +5,7 @@ from contextlib import suppress
 from copy import copy
 from functools import cached_property
 from math import prod
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -101,12 +101,14 @@ class Conditional:
         found = self.log_density(z) - xp.sum(self.block.to_data(self.run, z)[1], axis=-1)
         return xp.where(inside, found, -np.inf).reshape(x.shape[:-1])
 
-    def at(self, values: Mapping[str, Array]) -> "Conditional":
+    def at(self, values: Mapping[str, Array]) -> Self:
         """The density at other values of the parameters. Which rows share one stays as it was found."""
-        if not values:
-            return self
+        return self.of_run(self.run.program.run(values)) if values else self
+
+    def of_run(self, run: Run) -> Self:
+        """The density in another run of the same program."""
         moved = copy(self)
-        moved.run = self.run.program.run(values)
+        moved.run = run
         for compiled in ("_compiled", "_shared_and_own"):
             moved.__dict__.pop(compiled, None)
         return moved
@@ -120,11 +122,16 @@ class Conditional:
         values = self.backend.vmap(self.block.log_density(self.run, masked=False))(packed)
         return xp.reshape(xp.reshape(values, (-1,))[: len(flat)], x.shape[:-1])
 
+    def at_nodes(self, points: Array) -> Array:
+        """`log_density` by point and density, for points of shape (points, densities or 1, width)."""
+        shape = len(points), prod(self.batch_shape), points.shape[2]
+        return self.log_density(self.backend.xp.broadcast_to(points, shape))
+
     def score(self, x: Array) -> Array:
         return self.backend.grad(self.of_data)(x)
 
     def tabulate(self, values: Values, points: np.ndarray) -> np.ndarray:
-        """`log_density` at `values`, by point and density, for points of shape (points, densities or 1, width)."""
+        """`at_nodes` at `values`, in NumPy."""
         backend, rows = self.backend, prod(self.batch_shape)
 
         def of_chunk(x: np.ndarray) -> np.ndarray:

@@ -52,26 +52,7 @@ class Declared(Natural):
 
     @classmethod
     def find(cls, run: Run, block: Block) -> "Declared | None":
-        """The family, if it is proved that its statistics and base measure read no parameter and no covariate."""
-        part, program, backend = block.parts[0], run.program, run.program.backend
-        family = (
-            run.sites[part.name].base if part.is_site and not (block.factors or block.frame or block.pinned) else None
-        )
-        if not isinstance(family, ExponentialFamilyBase) or prod(family.natural.shape[:-1]) != 1:
-            return None
-        density, row = cls(run, block), block.rows(run).x[:1]
-        natural, shapes = backend.array(np.ones(density.size)), []
-
-        def on_one_row(point: Array) -> Array:
-            value = cls(program.at(point), block).log_density(natural, row, Context())
-            shapes.append(tuple(value.shape))
-            return value
-
-        # Covariates of all the rows either fail to broadcast against one row, or widen its result.
-        with suppress(ModelError), program.explaining("One row"):
-            if backend.degree(on_one_row, backend.array(program.near(program.start, 0))) == 0 and shapes[0] == (1,):
-                return density
-        return None
+        return cls(run, block) if declared_family(run, block, shared=True) else None
 
     def natural(self, run: Run) -> Array:
         return self.backend.array(run.sites[self.name].base.natural).reshape(-1)
@@ -112,6 +93,29 @@ class Shared(InValues):
             return self.layout.log_density(run, masked=False)(row[None]).reshape(())
 
         return self.backend.vmap(one)(self.backend.xp.broadcast_to(params, (len(x), self.size)), x)
+
+
+def declared_family(run: Run, block: Block, shared: bool = False) -> ExponentialFamilyBase | None:
+    """The block's family, if it is proved that its statistics and base measure read no parameter and no covariate.
+
+    With `shared`, only one whose rows have the same natural parameters.
+    """
+    part, program, backend = block.parts[0], run.program, run.program.backend
+    family = run.sites[part.name].base if part.is_site and not (block.factors or block.frame or block.pinned) else None
+    if not isinstance(family, ExponentialFamilyBase) or (shared and prod(family.natural.shape[:-1]) != 1):
+        return None
+    natural, row, shapes = backend.array(np.ones(family.natural.shape[-1])), block.rows(run).x[:1], []
+
+    def on_one_row(point: Array) -> Array:
+        value = Declared(program.at(point), block).log_density(natural, row, Context())
+        shapes.append(tuple(value.shape))
+        return value
+
+    # Covariates of all the rows either fail to broadcast against one row, or widen its result.
+    with suppress(ModelError), program.explaining("One row"):
+        if backend.has_degree(on_one_row, backend.array(program.near(program.start, 0)), 0) and shapes[0] == (1,):
+            return family
+    return None
 
 
 def flattened(backend: Backend, values: Mapping[str, Array]) -> Array:

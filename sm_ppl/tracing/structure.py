@@ -236,10 +236,10 @@ def _disturbed(run: Run, value: Array, attempt: int = 0) -> Array:
 
 def _changed(run: Run, other: Run, *kinds: str) -> set[str]:
     """The sites whose log densities differ between two runs."""
-    changed = set()
+    changed, backend = set(), run.program.backend
     for site in [site for site in run.of_kind(*kinds) if not site.learned]:
         with run.program.explaining(f"Site '{site.name}'"):
-            if not _same(run, site.log_prob(run.program.backend), other.sites[site.name].log_prob(run.program.backend)):
+            if not _same(run, *(backend.once(each.log_prob, backend) for each in (site, other.sites[site.name]))):
                 changed.add(site.name)
     return changed
 

@@ -1,0 +1,107 @@
+"""The likelihood of a regression around a point, from the cumulants of each row's statistics.
+
+Those are the derivatives of a row's log Z in its natural parameters, so the model's own derivatives need no nodes.
+"""
+
+from functools import cached_property
+
+import numpy as np
+from scipy.special import softmax
+
+from sm_ppl.backends import Array, Function, Values
+from sm_ppl.backends.linalg import Columns
+from sm_ppl.estimation.terms import ModelTerm, Sample
+from sm_ppl.normalizers.components import Components
+from sm_ppl.normalizers.quadrature import Compact
+from sm_ppl.normalizers.rules import Rule, Sum
+from sm_ppl.shortcuts import Shortcut
+from sm_ppl.surrogates.normalized import Normalized
+from sm_ppl.tracing.program import Run
+from sm_ppl.tracing.regression import Regression
+
+_MAX_CUBED = 4
+"""The most statistics whose third cumulants are kept."""
+
+
+class Cumulants(Normalized):
+    """An expansion has the natural parameters, the means less the rows' own statistics, and the higher cumulants.
+
+    Rows are on the last axis of each.
+    """
+
+    def __init__(self, term: ModelTerm, place: int, rule: Rule, components: Components) -> None:
+        super().__init__(term, place, rule, components)
+        self.density: Regression = rule.density  # type: ignore[assignment]
+        self.nodes: Sum = rule if isinstance(rule, Sum) else rule.full  # type: ignore[attr-defined]
+        self.expanded_cost = rule.rows * self.density.size**2
+
+    @staticmethod
+    def applies(rule: Rule) -> bool:
+        return isinstance(rule.density, Regression) and isinstance(rule, Sum | Compact)
+
+    def expansion(self, point: np.ndarray, cubed: bool = False) -> tuple[Array, ...]:
+        values, density = self._values(point), self.density
+        shares, (table, centre) = softmax(self.nodes.weights(values), 0), self._table
+        mean, second = _moments(shares, table, 1), _moments(shares, table, 2)
+        covariance = second - mean[:, :, None] * mean[:, None]
+        found = [mean + centre - density.observed[:, :-1], covariance]
+        if cubed and density.size <= _MAX_CUBED:
+            # Not symmetric, since it only ever meets three copies of one vector.
+            lower = (3 * second - 2 * (second - covariance))[..., None] * mean[:, None, None]
+            found.append(_moments(shares, table, 3) - lower)
+        weighted = [self.copies * np.moveaxis(each, 0, -1) for each in found]
+        return tuple(self.backend.feed(np.ascontiguousarray(each)) for each in (density.natural_at(values).T, *weighted))
+
+    def expanded(self, run: Run, expansion: tuple[Array, ...]) -> Array:
+        xp, (natural, mean, covariance, *skew) = self.backend.xp, expansion
+        change = self.density.of_run(run).natural.T - natural
+
+        def contracted(cumulant: Array) -> Array:
+            # Term by term, since XLA makes one pass over the rows of that, and not of a sum over a short axis.
+            while cumulant.ndim > 1:
+                cumulant = sum(cumulant[index] * change[index] for index in range(len(change)))
+            return xp.sum(cumulant)
+
+        quadratic, cubic = contracted(covariance) / 2, contracted(skew[0]) / 6 if skew else 0.0
+        # Far out the cubic is held to half the quadratic, which keeps the posterior proper.
+        return contracted(mean) + quadratic + cubic / xp.sqrt(1 + (2 * cubic / (1 + quadratic)) ** 2)
+
+    def row_gradients(self, point: np.ndarray, sample: Sample) -> np.ndarray:
+        slopes = self.backend.numpy(self.expansion(point)[1]).T / np.maximum(self.copies, 1e-300)[:, None]
+        return self._by_row(point, slopes)[0].T
+
+    def verify(self, values: Values) -> None:
+        rows = self.block.support.project(np, self.density.points)[None]
+        fast, plain = (each.tabulate(values, rows)[0, self.copies > 0] for each in (self.density, self.density.plain))
+        self.backend.plan.verify(Shortcut.REDUCTION, fast, plain)
+
+    @cached_property
+    def _by_row(self) -> Function:
+        backend = self.backend
+
+        def linearized(point: Array, slopes: Array) -> tuple[Function, Array]:
+            def products(point: Array) -> Array:
+                return backend.xp.sum(self.density.of_run(self.term.program.at(point)).natural * slopes, axis=1)
+
+            return backend.linearize(products, point)[::-1]
+
+        return Columns(backend, linearized, self.expanded_cost)
+
+    @cached_property
+    def _table(self) -> tuple[np.ndarray, np.ndarray]:
+        """The nodes' statistics around a centre near the rows', which keeps the moments' digits."""
+        table, own = self.density.statistics(self.nodes.grid.points)[..., :-1], self.density.observed[:, :-1]
+        centre = own if table.shape[1] > 1 else np.median(own, axis=0)
+        return table - centre, centre
+
+    def _values(self, point: np.ndarray) -> Values:
+        return self.term.program.at(self.backend.array(point)).values
+
+
+def _moments(shares: np.ndarray, table: np.ndarray, order: int) -> np.ndarray:
+    """Each density's, from shares of shape (nodes, densities) and statistics of shape (nodes, densities or 1, size)."""
+    axes = "abc"[:order]
+    if table.shape[1] > 1:
+        return np.einsum(f"nr,{','.join(f'nr{axis}' for axis in axes)}->r{axes}", shares, *[table] * order)
+    powers = np.einsum(f"{','.join(f'n{axis}' for axis in axes)}->n{axes}", *[table[:, 0]] * order)
+    return np.tensordot(shares, powers, (0, 0))
