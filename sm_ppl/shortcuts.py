@@ -77,6 +77,8 @@ class Plan:
 
 def agree(fast: np.ndarray, plain: np.ndarray, tolerance: float = 1e-7) -> bool:
     """Whether two arrays are equal up to rounding, which is relative to each entry or else to a typical one."""
+    if np.array_equal(fast, plain):
+        return True
     sizes = np.abs(plain[np.isfinite(plain)])
     floor = tolerance * (np.median(sizes) + 1e-6 * sizes.max()) if sizes.size else 0.0
     return fast.shape == plain.shape and np.allclose(fast, plain, rtol=tolerance, atol=floor, equal_nan=True)

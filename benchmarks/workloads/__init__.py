@@ -24,7 +24,9 @@ class Library:
 
     def __init__(self, name):
         self.name, self.is_pyro = name, name == "pyro"
-        self.host, self.dist, self.sm = (import_module(each.format(name)) for each in ("{}", "{}.distributions", "sm_ppl.{}"))
+        self.host, self.dist, self.sm = (
+            import_module(each.format(name)) for each in ("{}", "{}.distributions", "sm_ppl.{}")
+        )
         self.xp = import_module("torch" if self.is_pyro else "jax.numpy")
         self.sample, self.plate, self.param = self.host.sample, self.host.plate, self.host.param
 

@@ -45,7 +45,9 @@ def small_posterior(lib, ours):
 
     def model(x):
         loc, scale = lib.normal("loc", 10.0), lib.sample("scale", lib.dist.LogNormal(0.0, 1.0))
-        density = lib.sm.Unnormalized(lambda y: -(((y - loc) / scale) ** 2) / 2) if ours else lib.dist.Normal(loc, scale)
+        density = (
+            lib.sm.Unnormalized(lambda y: -(((y - loc) / scale) ** 2) / 2) if ours else lib.dist.Normal(loc, scale)
+        )
         with lib.plate("rows", len(x)):
             lib.sample("x", density, obs=x)
 

@@ -1,5 +1,7 @@
 """Steps of SVI and of `fit`, after compilation."""
 
+from itertools import pairwise
+
 import numpy as np
 
 from workloads import Measured, median_seconds, timed
@@ -12,7 +14,7 @@ def network_step(lib, ours, name):
     """A softplus MLP energy. The peer is torchebm's loss in Pyro's SVI, or the same loss by hand in NumPyro's."""
     rng, sm = np.random.default_rng(0), lib.sm
     x, sizes = lib.xp.asarray(rng.standard_normal((BATCH, WIDTH), np.float32)), [WIDTH, HIDDEN, HIDDEN, 1]
-    weights = [(rng.normal(size=shape) / shape[0] ** 0.5).astype(np.float32) for shape in zip(sizes, sizes[1:], strict=False)]
+    weights = [(rng.normal(size=shape) / shape[0] ** 0.5).astype(np.float32) for shape in pairwise(sizes)]
     objective = {"exact": sm.Exact(None), "sliced": sm.Sliced(weight=None), "denoising": sm.Denoising(SIGMA)}[name]
     energy, theirs = (_torch_energy if lib.is_pyro else _jax_energy)(lib, weights, name)
 
@@ -34,7 +36,9 @@ def guide_step(lib, ours):
 
     def model(x):
         loc, scale = lib.normal("loc", 10.0), lib.sample("scale", lib.dist.LogNormal(0.0, 1.0))
-        density = lib.sm.Unnormalized(lambda y: -(((y - loc) / scale) ** 2) / 2) if ours else lib.dist.Normal(loc, scale)
+        density = (
+            lib.sm.Unnormalized(lambda y: -(((y - loc) / scale) ** 2) / 2) if ours else lib.dist.Normal(loc, scale)
+        )
         with lib.plate("rows", len(x)):
             lib.sample("x", density, obs=x)
 
@@ -51,7 +55,7 @@ def training_step(lib, ours, name):
 
     rng, steps = np.random.default_rng(0), 1500
     x, sizes = rng.standard_normal((20_000, 10), np.float32), [10, HIDDEN, HIDDEN, 1]
-    weights = [(rng.normal(size=shape) / shape[0] ** 0.5).astype(np.float32) for shape in zip(sizes, sizes[1:], strict=False)]
+    weights = [(rng.normal(size=shape) / shape[0] ** 0.5).astype(np.float32) for shape in pairwise(sizes)]
     if ours:
         objective = {"exact": lib.sm.Exact(), "sliced": lib.sm.Sliced(), "denoising": lib.sm.Denoising(SIGMA)}[name]
         network = lib.sm.from_energy(_layers(weights) if lib.is_pyro else _flax_layers(), example=x[0])
@@ -59,7 +63,11 @@ def training_step(lib, ours, name):
         score = np.asarray(fit.score_model.score(x[:2000]))
     else:
         energy = _torchebm_model(_layers(weights))
-        loss, optimizer, rows = _torchebm_loss(energy, name), torch.optim.Adam(energy.parameters(), 2e-3), torch.tensor(x)
+        loss, optimizer, rows = (
+            _torchebm_loss(energy, name),
+            torch.optim.Adam(energy.parameters(), 2e-3),
+            torch.tensor(x),
+        )
 
         def train():
             for _ in range(steps):

@@ -59,6 +59,16 @@ class Backend(ABC):
     def routes(self) -> tuple[str, ...]:
         """The names of the compiled routes."""
 
+    @property
+    def chunk(self) -> int:
+        """How many numbers a chunk of rows should hold: what stays in a CPU's cache, or keeps an accelerator busy."""
+        return 600_000 if self.on_cpu else 30_000_000
+
+    @property
+    @abstractmethod
+    def on_cpu(self) -> bool:
+        """Whether new arrays are made there."""
+
     @abstractmethod
     def is_array(self, value: object) -> bool:
         """Whether `value` is one of the framework's arrays."""

@@ -12,7 +12,7 @@ from jax.experimental.multihost_utils import process_allgather
 from jax.extend.core import Literal
 
 from sm_ppl.backends import Array, Backend, Function, Values, jax_constants
-from sm_ppl.backends.jax_cache import Shared
+from sm_ppl.backends.jax_cache import Shared, on_cpu
 from sm_ppl.backends.jax_degree import degrees
 from sm_ppl.backends.jax_float64 import in_float64
 from sm_ppl.backends.jax_laplacian import laplacian
@@ -24,6 +24,10 @@ jax_constants.mend()
 class Jax(Backend):
     xp = jnp
     routes = ("jit",)
+
+    @property
+    def on_cpu(self) -> bool:
+        return on_cpu()
 
     def is_array(self, value: object) -> bool:
         return isinstance(value, jax.Array)
@@ -162,7 +166,7 @@ class Jax(Backend):
 
     def once(self, function: Function, *fixed: Any) -> Any:
         # One program, where an eager call would compile one for each operation.
-        return self.compile(lambda: function(*fixed))()
+        return function(*fixed) if self.engine == "eager" else Shared(lambda: function(*fixed), seldom=True)()
 
     def try_out(self, function: Function, x: Array) -> None:
         (function if self.engine == "eager" else jax.make_jaxpr(function))(x)

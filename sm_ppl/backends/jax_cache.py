@@ -23,11 +23,20 @@ _SMALL = 20_000
 _OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 
 
-class Shared:
-    """Like ``jax.jit``, with constants passed as arguments, so that new data needs no new compilation."""
+def on_cpu() -> bool:
+    """Whether the default device, which may be given by its platform's name, is a CPU."""
+    device = jax.config.jax_default_device or jax.default_backend()
+    return getattr(device, "platform", device) == "cpu"
 
-    def __init__(self, function: Function) -> None:
-        self.function = function
+
+class Shared:
+    """Like ``jax.jit``, with constants passed as arguments, so that new data needs no new compilation.
+
+    With `seldom`, it is called so few times that only a large program repays optimizing.
+    """
+
+    def __init__(self, function: Function, seldom: bool = False) -> None:
+        self.function, self.small = function, _SMALL * (100 if seldom else 1)
         self.known: dict[Hashable, _Bound] = {}
 
     def __call__(self, *args: Any) -> Any:
@@ -59,7 +68,7 @@ class Shared:
             return None
         with jax.core.eval_context():
             constants = jax.device_put(list(closed.consts))
-        program = _Program(_outline(closed.jaxpr, False), closed.jaxpr)
+        program = _Program(_outline(closed.jaxpr, False), _work(closed.jaxpr) < self.small, closed.jaxpr)
         return _Bound(_executable(program), constants, jax.tree.structure(result))
 
 
@@ -77,12 +86,13 @@ class _Bound(NamedTuple):
 @dataclass(frozen=True)
 class _Program:
     outline: Hashable
+    unoptimized: bool
     jaxpr: Any = field(compare=False)
 
 
 @lru_cache(maxsize=256)
 def _executable(program: _Program) -> Function:
-    options = _OPTIONS | ({"xla_backend_optimization_level": 0} if _work(program.jaxpr) < _SMALL else {})
+    options = _OPTIONS | ({"xla_backend_optimization_level": 0} if program.unoptimized else {})
     return jax.jit(
         lambda constants, *args: jax.core.eval_jaxpr(program.jaxpr, constants, *args), compiler_options=options
     )

@@ -44,7 +44,7 @@ def _configure(settings: dict[str, object]) -> None:
 
 @cache
 def _usable(folder: Path) -> Path | None:
-    """The folder without its oldest entries, unless it cannot be written. JAX's own limit reads them all at each write."""
+    """Without its oldest entries, or None if it is read-only. JAX's own limit would read them all at each write."""
     with suppress(OSError):
         # Private, since the entries are code that will be run.
         folder.mkdir(0o700, parents=True, exist_ok=True)

@@ -11,7 +11,7 @@ import numpy as np
 from numpyro.infer.hmc import hmc
 
 from sm_ppl.backends import Arrays, Function, Nuts
-from sm_ppl.backends.jax_cache import Shared
+from sm_ppl.backends.jax_cache import Shared, on_cpu
 
 _BLOCK = 100
 
@@ -55,7 +55,7 @@ def run_nuts(
     def loop(state: Any) -> Any:
         return jax.lax.scan(step, state, length=_BLOCK)
 
-    blocks, drive = [], _in_turn if eager else _on_threads if _on_cpu() else _batched
+    blocks, drive = [], _in_turn if eager else _on_threads if on_cpu() else _batched
     with closing(drive(begin, loop, start, seed + np.arange(len(start)))) as rounds:
         for done in range(0, warmup + draws, _BLOCK):
             blocks.append({name: values[:, : warmup + draws - done] for name, values in next(rounds).items()})
@@ -65,13 +65,9 @@ def run_nuts(
     return stats | {"tree_depth": np.log2(stats["n_steps"]).astype(int) + 1}
 
 
-def _on_cpu() -> bool:
-    return all(device.platform == "cpu" for device in jax.device_put(0).devices())
-
-
 def _on_threads(begin: Function, loop: Function, start: np.ndarray, seeds: np.ndarray) -> Rounds:
     """A chain on each core. Batched chains would all wait for the longest trajectory of each step."""
-    states: Any = list(map(Shared(begin), start, seeds))
+    states: Any = list(map(Shared(begin, seldom=True), start, seeds))
     advance = Shared(loop).for_threads(states[0])
     with ThreadPoolExecutor(min(len(start), os.cpu_count() or 1)) as pool:
         while True:

@@ -10,9 +10,6 @@ from sm_ppl.backends import Array, Backend, Function
 BUDGET = 4_000_000
 """How many numbers one batch of derivatives should hold in each intermediate array."""
 
-CHUNK = 600_000
-"""The same for a chunk of rows, where staying in the cache is worth more than fewer calls."""
-
 RANK_TOLERANCE = 1e-13
 
 
@@ -71,13 +68,19 @@ def hessian(backend: Backend, function: Function, cost: int) -> Function:
 
 def over_points(backend: Backend, function: Function, cost: int) -> Function:
     """Map a function over the rows of a NumPy matrix, in batches of one size, where a row needs `cost` numbers."""
-    mapped, size = backend.on_numpy(backend.compile(backend.vmap(function))), min(max(1, CHUNK // cost), 64)
+    mapped, size = backend.on_numpy(backend.compile(backend.vmap(function))), min(max(1, backend.chunk // cost), 64)
 
     def call(points: np.ndarray) -> np.ndarray:
         batches = (points[np.arange(first, first + size) % len(points)] for first in range(0, len(points), size))
         return np.concatenate(list(map(mapped, batches)))[: len(points)]
 
     return call
+
+
+def bucket(size: int) -> int:
+    """The next of a few sizes in each octave, so that data of about one size shares its compiled programs."""
+    step = 2 ** max(size.bit_length() - 3, 3)
+    return step * -(-size // step)
 
 
 def symmetric(matrix: np.ndarray) -> np.ndarray:

@@ -28,6 +28,10 @@ class Torch(Backend):
     xp = xp
     routes = ("trace", "jax")
 
+    @property
+    def on_cpu(self) -> bool:
+        return torch.get_default_device().type == "cpu"
+
     def is_array(self, value: object) -> bool:
         return isinstance(value, torch.Tensor)
 

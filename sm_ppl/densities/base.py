@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sm_ppl.backends import Array, Backend
+from sm_ppl.densities.pairwise import Pairwise
 from sm_ppl.errors import listed
 from sm_ppl.supports import Support
 from sm_ppl.supports.frames import Frame
@@ -97,6 +98,8 @@ class Density(ABC):
         Whether it reads the context's sigma.
     standalone : bool
         Whether it takes any number of rows, in any order, and so needs no covariates.
+    pairwise : Pairwise or None
+        Its structure, if it has one in which `params` are the natural parameters.
     """
 
     backend: Backend
@@ -104,6 +107,7 @@ class Density(ABC):
     has_values = True
     noise_conditional = False
     standalone = False
+    pairwise: Pairwise | None = None
 
     @abstractmethod
     def log_density(self, params: Any, x: Array, context: Context) -> Array:

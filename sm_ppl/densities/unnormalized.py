@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from sm_ppl.backends import Array, Backend, Function
+from sm_ppl.densities.pairwise import Pairwise
 from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.supports import parse_support
 from sm_ppl.supports.frames import Ends
@@ -216,6 +217,8 @@ class ExponentialFamilyBase(UnnormalizedBase):
         The shape of one row.
     """
 
+    pairwise: Pairwise | None = None  # The same density, where a ready-made family has that structure.
+
     def __init__(
         self,
         statistics: Function,
@@ -236,6 +239,8 @@ class ExponentialFamilyBase(UnnormalizedBase):
 
     def log_density_at(self, x: Array, natural: Array) -> Array:
         """The unnormalized log density of `x` under other natural parameters."""
+        if self.pairwise and natural.ndim == 1 and x.shape[-1:] == self.pairwise.places.shape[1:]:
+            return self.pairwise.log_density(self.backend.xp, natural, self.backend.floating(x))
         statistics = self.statistics(x)
         if statistics.shape[-1:] != natural.shape[-1:]:
             raise ScoreMatchingError(

@@ -84,6 +84,8 @@ class Independent(Dependence):
 
         def total(per_row: PerRow, power: float) -> np.ndarray:
             tables = per_row(batch, self.members)
+            if len(tables) == 1 and np.array_equal(counts[0], copies) and copies.all():
+                return tables[0]
             found = np.zeros((len(copies), tables[0].shape[1]))
             for members, count, table in zip(self.members, counts, tables, strict=True):
                 share = count / np.maximum(copies[members], 1)

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sm_ppl.backends import Array, Function
-from sm_ppl.backends.linalg import gram_columns, hessian, over_points, symmetric
+from sm_ppl.backends.linalg import hessian, over_points, symmetric
 from sm_ppl.estimation.dependence import Dependence, Units
+from sm_ppl.estimation.linear import LinearTerm, QuadraticTerm
 from sm_ppl.estimation.meat import Meat
 from sm_ppl.estimation.reading import Reader, Samples
-from sm_ppl.estimation.reduction import LinearTerm, QuadraticTerm
 from sm_ppl.estimation.terms import ModelTerm, describe
 from sm_ppl.shortcuts import Failed, Shortcut
 from sm_ppl.tracing.program import Run
@@ -51,7 +51,6 @@ class EstimatingFunction:
 
         self._value_and_grad = backend.on_numpy(backend.compile(backend.value_and_grad(total)))
         self._hessian = hessian(backend, total, self.cost * width)
-        self._gram = gram_columns(backend, self.features, self.cost)
         self._last_gram: tuple[bytes, Gram] | None = None
 
     def over(self, reader: Reader, dependence: Dependence) -> "EstimatingFunction":
@@ -109,13 +108,21 @@ class EstimatingFunction:
         return value, gradient
 
     def hessian(self, point: np.ndarray) -> np.ndarray:
+        if all(term.objective.canonical for term in self.terms) and self.pilot.affine:
+            return self.gram(point).matrix
         return self._fold(lambda batch: [self._hessian(point, batch)])[0]
 
     def gram(self, point: np.ndarray, flat: bool = False) -> Gram:
         """With `flat`, the objective's curvature is taken at a flat density."""
         key = np.append(point, flat).tobytes()
         if self._last_gram is None or self._last_gram[0] != key:
-            matrix, size = self._fold(lambda batch: self._gram(point, np.array(float(flat)), batch))
+
+            def of_batch(batch: Samples) -> list[Any]:
+                each = zip(self.terms, batch, strict=True)
+                found = [term.gram(point, np.array(float(flat)), sample) for term, sample in each]
+                return list(map(sum, zip(*found, strict=True)))
+
+            matrix, size = self._fold(of_batch)
             self._last_gram = key, Gram(symmetric(matrix), float(size))
         return self._last_gram[1]
 
@@ -162,6 +169,6 @@ class EstimatingFunction:
 
 def _absorbing(terms: Sequence[Any], index: int, reader: Reader) -> QuadraticTerm:
     term = copy(terms[index])
-    if not term.absorb(*reader.fold(lambda batch, _: term.moments(batch[index]))).finite:
+    if not term.absorb(*reader.fold(lambda batch, _: term.plain.moments(batch[index]))).finite:
         raise Failed(Shortcut.BATCHES, "the loss of some rows is not finite")
     return term

@@ -45,7 +45,7 @@ def find_meat(fold: Function, method: str, clustered: bool) -> Meat | None:
         None if there are too few units.
     """
     method, automatic = "sandwich" if method == "auto" else method, method == "auto"
-    count, matrix, lengths = fold(lambda w, g, _: (w.sum(), g.T * w @ g, [np.square(g).sum(1).max()]))
+    count, matrix, lengths = fold(lambda w, g, _: (w.sum(), _scatter(w, g), [np.vecdot(g, g).max()]))
     rank = len(matrix)
     if count < 3 or (count <= rank + 1 and (clustered or (method == "sandwich" and not automatic))):
         return None
@@ -67,7 +67,7 @@ def find_meat(fold: Function, method: str, clustered: bool) -> Meat | None:
 
     def moments(copies: np.ndarray, gradients: np.ndarray, leverages: Function) -> tuple[np.ndarray, ...]:
         g = inflated(gradients, leverages)
-        return copies @ leverages(), g.T * copies @ g, copies @ np.square(g).sum(1) ** 2
+        return copies @ leverages(), _scatter(copies, g), copies @ np.vecdot(g, g) ** 2
 
     def leverage_by_direction(copies: np.ndarray, gradients: np.ndarray, leverages: Function) -> tuple[np.ndarray]:
         return ((copies * leverages()) @ np.square(inflated(gradients, leverages) @ vectors),)
@@ -84,6 +84,12 @@ def find_meat(fold: Function, method: str, clustered: bool) -> Meat | None:
         student = 1 + 2 / max(np.median(freedom[freedom > 0]), 2)
         return Meat(_ledoit_wolf(matrix, fourth, count) * student, "shrunk sandwich")
     return Meat(vectors * _moderate(values, freedom) @ vectors.T, "shrunk sandwich")
+
+
+def _scatter(copies: np.ndarray, gradients: np.ndarray) -> np.ndarray:
+    """A matrix times its own transpose takes half the work of any other product."""
+    scaled = gradients if (copies == 1).all() else np.sqrt(copies)[:, None] * gradients
+    return scaled.T @ scaled
 
 
 def _ledoit_wolf(matrix: np.ndarray, fourth: float, count: float) -> np.ndarray:

@@ -10,8 +10,8 @@ from sm_ppl.backends import Array
 from sm_ppl.backends.linalg import Spectrum
 from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.estimation.function import EstimatingFunction
+from sm_ppl.estimation.linear import LinearTerm
 from sm_ppl.estimation.newton import Minimum, Tick, minimize
-from sm_ppl.estimation.reduction import LinearTerm
 from sm_ppl.estimation.search import Search
 from sm_ppl.shortcuts import Failed, Shortcut
 from sm_ppl.tracing.validation import require_finite_arguments

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sm_ppl.backends import Array, Function
-from sm_ppl.backends.linalg import Columns
+from sm_ppl.backends.linalg import Columns, gram_columns
 from sm_ppl.densities.base import Context, Density, Layout
 from sm_ppl.errors import listed
 from sm_ppl.objectives import Denoising, Frozen, Objective
@@ -98,6 +98,10 @@ class ModelTerm(Term):
         raw = self.raw_features(run, sample)
         return self.weighted(self.whitened(raw, sample, (1 - flat) * raw), sample)
 
+    def gram(self, point: np.ndarray, flat: np.ndarray, sample: Sample) -> tuple[np.ndarray, float]:
+        """F' F, and the squared norm of `features`."""
+        return self._gram_columns(point, flat, sample)
+
     def anchored(self, point: np.ndarray) -> Function:
         """`features` of a run with the curvature at `point`, which makes them linear in the log density."""
         backend, sample = self.backend, self.sample
@@ -136,6 +140,12 @@ class ModelTerm(Term):
             return self.backend.linearize(lambda p: self._row_features(self.at(p, sample), sample), point)[::-1]
 
         return Columns(self.backend, linearized, len(self.sample.x) * self.block.width**2)
+
+    @cached_property
+    def _gram_columns(self) -> Columns:
+        return gram_columns(
+            self.backend, lambda point, flat, sample: self.features(self.at(point, sample), sample, flat), self.cost
+        )
 
     def _row_features(self, run: Run, sample: Sample) -> Array:
         raw = self.raw_features(run, sample)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from sm_ppl.backends import Array
+from sm_ppl.densities.pairwise import Pairwise, places_of
 from sm_ppl.families.base import Family, products, upper
 from sm_ppl.supports import Integers
 
@@ -23,6 +24,7 @@ class Ising(Family):
         size = self._size(field)
         parameters = {"field": (field, (size,)), "coupling": (coupling, (size * (size - 1) // 2,))}
         self._declare(lambda x: [x, products(x, False)], Integers(0, 1), size, **parameters)
+        self.pairwise = Pairwise(lambda x: [x], lambda x: [x], 1.0, places_of(size, 1, False))
 
 
 class Potts(Family):
@@ -48,3 +50,8 @@ class Potts(Family):
 
         parameters = {"field": (field, (size, last)), "coupling": (coupling, (size * (size - 1) // 2,))}
         self._declare(statistics, Integers(0, last), size, **parameters)
+
+        def indicators(x: Array) -> list[Array]:
+            return [backend.xp.astype(x == level, x.dtype) for level in range(last + 1)]
+
+        self.pairwise = Pairwise(lambda x: indicators(x)[1:], indicators, 1.0, places_of(size, last, False))

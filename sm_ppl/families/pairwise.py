@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from sm_ppl.backends import Array
+from sm_ppl.densities.pairwise import Pairwise, places_of
 from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.families.base import Family, quadratic_form
 from sm_ppl.supports import Box, Simplex
@@ -45,6 +46,14 @@ class PairwisePower(Family):
         size = self._size(linear)
         parameters = {"linear": (linear, (size,)), "interaction": (interaction, (size * (size + 1) // 2,))}
         self._declare(statistics, Box(0.0) if support is None and (a, b) != (1, 1) else support, size, **parameters)
+
+        def single(x: Array) -> list[Array]:
+            own, paired = power_statistics(self.backend.xp, x, a, b)
+            return [own, -paired * paired]
+
+        self.pairwise = Pairwise(
+            single, lambda x: [power_statistics(self.backend.xp, x, a, b)[1]], -2.0, places_of(size, 1, True)
+        )
 
 
 class TruncatedMultivariateNormal(PairwisePower):

@@ -17,7 +17,8 @@ _POINTS = 16_000
 _WIDE, _FLATTENING = 0.1, 0.6
 """The share of the draws that are a net for mass which the proposal misses, and the factor on their log odds."""
 
-_NEWTON_STEPS = 6
+_NEWTON_STEPS, _CLOSE = 6, 0.005
+"""Newton's decrement for each point, after which one more step would gain nothing that the weights show."""
 
 
 class Sequential(Random):
@@ -70,10 +71,13 @@ def _signs(x: np.ndarray) -> np.ndarray:
 def _regressions(signs: np.ndarray) -> np.ndarray:
     """A column of coefficients for each of the data's, under a standard normal prior."""
     weights = np.zeros((signs.shape[1], signs.shape[1] - 1))
-    for column in range(1, signs.shape[1]):
-        before, own = signs[:, :column], weights[:column, column - 1]
+    columns = np.ascontiguousarray(signs.T)
+    for column in range(1, len(columns)):
+        before, own = columns[:column], weights[:column, column - 1]
         for _ in range(_NEWTON_STEPS):
-            chance = expit(before @ own)
-            gradient = ((signs[:, column] > 0) - chance) @ before - own
-            own += np.linalg.solve(before.T * (chance * (1 - chance)) @ before + np.eye(column), gradient)
+            chance = expit(own @ before)
+            scaled, gradient = before * np.sqrt(chance * (1 - chance)), before @ ((columns[column] > 0) - chance) - own
+            own += (change := np.linalg.solve(scaled @ scaled.T + np.eye(column), gradient))
+            if gradient @ change < _CLOSE * len(signs):
+                break
     return weights

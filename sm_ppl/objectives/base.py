@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,8 @@ class Frozen:
         For a noise-conditional density, gives it at a sigma for each row.
     forward : bool
         Whether the back end's one-pass Laplacian is to be used on `log_density`.
+    conditionals : callable or None
+        From rows, a function of other values for them: the log density of each entry, given the rest of its row.
     """
 
     backend: Backend
@@ -41,11 +44,16 @@ class Frozen:
     own_score: Function | None = None
     at_noise: Function | None = None
     forward: bool = False
+    conditionals: Function | None = None
 
     @classmethod
     def of(cls, density: Density, params: Any, context: Context, scales: Scales) -> "Frozen":
         def at_noise(sigma: Array) -> Frozen:
             return cls.of(density, params, context._replace(sigma=sigma), scales)
+
+        def conditionals(x: Array) -> Function:
+            assert density.pairwise is not None
+            return partial(density.pairwise.conditionals, density.pairwise.coefficients(density.backend.xp, params, x))
 
         return cls(
             density.backend,
@@ -55,6 +63,7 @@ class Frozen:
             scales,
             own_score=(lambda x: density.score(params, x, context)) if isinstance(density, NetworkDensity) else None,
             at_noise=at_noise if density.noise_conditional else None,
+            conditionals=conditionals if density.pairwise else None,
         )
 
     def local_score(self, x: Array) -> Function:
@@ -63,8 +72,15 @@ class Frozen:
             return lambda u: score(x + u)
         return self.backend.grad(lambda u: self.log_density(self.support.chart(self.backend, x, u)))
 
+    def column_scores(self, x: Array) -> Function:
+        """`local_score`, or something cheaper with the same value and the same diagonal of its Jacobian at zero."""
+        if self.conditionals is None:
+            return self.local_score(x)
+        conditionals = self.conditionals(x)
+        return self.backend.grad(lambda u: conditionals(self.support.chart(self.backend, x, u)))
+
     def score(self, x: Array) -> Array:
-        return self.local_score(x)(self.backend.xp.zeros_like(x))
+        return self.column_scores(x)(self.backend.xp.zeros_like(x))
 
     def restrict(self, x: Array, chosen: np.ndarray) -> tuple["Frozen", Array]:
         """The density of the flagged columns with the others held at `x`, and those columns of `x`."""
@@ -111,12 +127,18 @@ class Objective(ABC):
         Whether it is for discrete columns.
     second_order : bool
         Whether it takes second derivatives in the data, and so needs a density without kinks.
+    by_column : bool
+        Whether it is a sum over columns, of terms that read only each one's conditional.
+    canonical : bool
+        Whether the curvature of `outer` is the expected one at any data, so that Gauss-Newton's matrix is the Hessian.
     """
 
     quadratic = True
     convex = True
     discrete = False
     second_order = False
+    by_column = False
+    canonical = False
     uses_scales = False
     robust = False
     features_per_column = 1

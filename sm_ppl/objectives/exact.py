@@ -19,6 +19,8 @@ class Exact(Weighted):
         maps a batch of rows to non-negative values, shaped like the rows or one for each row.
     """
 
+    by_column = True
+
     def __init__(self, weight: Weight = "auto") -> None:
         super().__init__(weight)
 
@@ -33,4 +35,6 @@ class Exact(Weighted):
         return trace + xp.sum(score * score, axis=-1) / 2
 
     def trace(self, density: Frozen, pull: Function, h: Array, noise: Array) -> Array:
-        return density.backend.xp.sum(h * diagonal(density, pull, h), axis=-1)
+        xp = density.backend.xp
+        # The conditionals' Jacobian is diagonal, so one pass gives all of it.
+        return xp.sum(h * (pull(xp.ones_like(h)) if density.conditionals else diagonal(density, pull, h)), axis=-1)

@@ -21,6 +21,7 @@ class Neighbourly(Objective):
 
     quadratic = False
     discrete = True
+    by_column = True
     _spread: np.ndarray | None = None
 
     def suited(self, scales: Scales) -> "Neighbourly":
@@ -43,7 +44,12 @@ class Neighbourly(Objective):
         return self.outer(density, x, self.features(density, x, noise))
 
     def features(self, density: Frozen, x: Array, noise: Array) -> Array:
-        backend, xp, own, found = density.backend, density.backend.xp, density.log_density(x), []
+        backend, xp = density.backend, density.backend.xp
+        if density.conditionals:
+            conditionals, [(_, values, _)] = density.conditionals(x), self._pieces(density, x)
+            ratios = conditionals(xp.permute_dims(values, (2, 3, 0, 1))) - conditionals(x)
+            return xp.permute_dims(ratios, (2, 3, 0, 1)).reshape(len(x), -1)
+        own, found = density.log_density(x), []
         for columns, values, _ in self._pieces(density, x):
             flat = xp.reshape(values, (len(x), -1)).T
             chosen = backend.array(np.repeat(np.eye(x.shape[1], dtype=bool)[columns], prod(values.shape[2:]), 0))
@@ -79,8 +85,13 @@ def with_own(backend: Backend, ratios: Array) -> Array:
 
 def log_conditional(backend: Backend, ratios: Array, exists: Array) -> Array:
     """The log probabilities of the observed state and its neighbours, given that it is one of them."""
-    logits = with_own(backend, backend.xp.where(exists, ratios, -1e4))
-    return logits - backend.logsumexp(logits)[..., None]
+    xp, ratios = backend.xp, backend.xp.where(exists, ratios, -1e4)
+    if ratios.shape[-1] > 1:
+        return with_own(backend, ratios) - backend.logsumexp(with_own(backend, ratios))[..., None]
+    # The same without a reduction, which over two entries is many times slower than its arithmetic.
+    top = backend.stop_gradient(xp.where(ratios > 0, ratios, 0.0))
+    own = -top - xp.log(xp.exp(-top) + xp.exp(ratios - top))
+    return xp.concat([own, own + ratios], axis=-1)
 
 
 def centred(backend: Backend, ratios: Array, at: Array, exists: Array) -> tuple[Array, Array]:

@@ -12,6 +12,8 @@ class PseudoLikelihood(Neighbourly):
     Where counts spread widely, so are runs with longer steps.
     """
 
+    canonical = True
+
     def penalty(self, backend: Backend, ratios: Array, exists: Array) -> Array:
         return -log_conditional(backend, ratios, exists)[..., 0]
 

@@ -49,7 +49,8 @@ class Weighted(Objective):
     def loss(self, density: Frozen, x: Array, noise: Array) -> Array:
         backend, xp, h = density.backend, density.backend.xp, self.weights(density, x)
         slope = xp.where(h > 0, self.slope(density, x) + h * density.support.drift(backend, x), 0.0)
-        score, pull = backend.vjp(density.local_score(self._off_the_edge(density, x, h)), xp.zeros_like(x))
+        scores = density.column_scores if self.by_column else density.local_score
+        score, pull = backend.vjp(scores(self._off_the_edge(density, x, h)), xp.zeros_like(x))
         return self.trace(density, pull, h, noise) + xp.sum((h * score / 2 + slope) * score, axis=-1)
 
     def slope(self, density: Frozen, x: Array) -> Array:

@@ -8,8 +8,8 @@ from typing import TypeGuard
 import numpy as np
 
 from sm_ppl.backends import Array
+from sm_ppl.estimation.linear import LinearTerm, has_free_naturals
 from sm_ppl.estimation.newton import Minimum, Tick
-from sm_ppl.estimation.reduction import LinearTerm, has_free_naturals
 from sm_ppl.estimation.search import Search
 from sm_ppl.normalizers.rules import Random, Rule, Sum
 from sm_ppl.planning.smoothness import require_gradient

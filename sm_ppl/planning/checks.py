@@ -26,8 +26,8 @@ from sm_ppl.tracing.program import Program, Run
 from sm_ppl.tracing.structure import Structure
 from sm_ppl.tracing.validation import require_finite_loss, require_radians, require_valid_rows
 
-_MANY_ROWS = 100_000
-"""Among so many, one shuffle shows any way in which rows read each other."""
+_MANY_NODES = 100_000
+"""Among so many, one shuffle shows any way in which a field's terms, which are all alike, read other nodes."""
 
 
 def make_terms(
@@ -243,9 +243,12 @@ class Checks:
         """Whether each row's log density stays as it is when other rows are replaced."""
         log_densities = partial(self.smoothness.log_densities, point)
         before = log_densities(self.x)
-        for fixed in rng.random((3 if len(self.x) < _MANY_ROWS else 1, len(self.x))) < 0.5:
+        # A product of matrices may round a row differently beside other rows.
+        rounding = 1e-13 * np.median(np.abs(np.nan_to_num(before, posinf=0, neginf=0)))
+        shuffles = 1 if isinstance(self.term.block, Nodes) and len(self.x) >= _MANY_NODES else 3
+        for fixed in rng.random((shuffles, len(self.x))) < 0.5:
             after = log_densities(np.where(fixed[:, None], self.x, self.x[rng.permutation(len(self.x))]))
-            if not np.allclose(after[fixed], before[fixed], 1e-13, 0, equal_nan=True):
+            if not np.allclose(after[fixed], before[fixed], 1e-13, rounding, equal_nan=True):
                 return False
         return bool(np.isfinite(before).any())
 

@@ -12,6 +12,7 @@ from sm_ppl.errors import THIN, ScoreMatchingError
 from sm_ppl.normalizers.quadrature import find_rule, nodes_of
 from sm_ppl.samplers.predictive import RowChains
 from sm_ppl.samplers.reference import Reference
+from sm_ppl.samplers.sweeps import Sweeps
 from sm_ppl.samplers.tempering import TemperedChains, effective_size
 from sm_ppl.supports.integers import MAX_CATEGORIES
 from sm_ppl.tracing.conditional import Conditional
@@ -77,6 +78,9 @@ def _by_chains(
     rng: np.random.Generator,
     progress: Any,
 ) -> np.ndarray:
+    if Sweeps.applies(density) and (found := Sweeps(density, draws, rng).forgetting(len(owners), progress)) is not None:
+        density.backend.plan.note(density.block.label, "drawn by Gibbs sweeps over the family's own conditionals")
+        return found
     tempered = TemperedChains(density, density.backend, rng)
     settled = tempered.space.rows(tempered.settled)
     near = settled[: len(settled) // 2]  # The other chains came from far out, and under heavy tails are still there.

@@ -6,9 +6,9 @@ import numpy as np
 
 from sm_ppl.backends import Function
 from sm_ppl.errors import Unreachable
+from sm_ppl.estimation.linear import LinearTerm
 from sm_ppl.estimation.minimum import rough_starts
 from sm_ppl.estimation.newton import Tick
-from sm_ppl.estimation.reduction import LinearTerm
 from sm_ppl.normalizers.components import Components, leaves_of
 from sm_ppl.normalizers.gaussian import Gaussian
 from sm_ppl.normalizers.routes import Route, find_route

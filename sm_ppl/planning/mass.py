@@ -20,7 +20,7 @@ from sm_ppl.samplers.fields.target import POINT, FieldTarget
 from sm_ppl.samplers.tempering import TemperedChains, resample
 from sm_ppl.tracing.blocks import Block
 from sm_ppl.tracing.conditional import Conditional, density_of, some_rows
-from sm_ppl.tracing.densities import flattened, unflattened
+from sm_ppl.tracing.densities import Declared, flattened, unflattened
 from sm_ppl.tracing.program import Program, Run
 
 MAX_MISPLACED = 0.2
@@ -131,7 +131,17 @@ def _gaps(density: Conditional, rows: np.ndarray, draws: np.ndarray) -> np.ndarr
 
         return backend.linearize(contrast, values)[::-1]
 
-    gaps = Columns(backend, linearized, 2 * rows.size)(backend.numpy(flattened(backend, like)), rows, draws)[0].T
+    values = backend.numpy(flattened(backend, like))
+    if family := Declared.find(density.whole, density.block):
+        # The statistics are at hand, and only the natural parameters need derivatives.
+        def natural(each: Array) -> Array:
+            return family.natural(density.whole.program.run(unflattened(each, like)))
+
+        jacobian = Columns(backend, lambda at: backend.linearize(natural, at)[::-1], family.size)(values)[0]
+        change = backend.on_numpy(backend.compile(lambda x, y: family.statistics(x) - family.statistics(y)))
+        gaps = change(*(each.reshape(-1, density.block.width) for each in (rows, draws))) @ jacobian.T
+    else:
+        gaps = Columns(backend, linearized, 2 * rows.size)(values, rows, draws)[0].T
     # Rounding is all that is left of a change that cancels.
     return gaps * ~(np.abs(gaps) < 1e-12)
 

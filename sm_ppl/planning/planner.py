@@ -12,9 +12,10 @@ from sm_ppl.data.batches import MAX_HELD_NUMBERS, Data
 from sm_ppl.errors import ScoreMatchingError, Unreachable, require_choice, warn
 from sm_ppl.estimation.dependence import Clusters, Independent, row_units
 from sm_ppl.estimation.function import EstimatingFunction
+from sm_ppl.estimation.linear import LinearTerm
 from sm_ppl.estimation.neighbours import Neighbours
 from sm_ppl.estimation.newton import Minimum, Tick
-from sm_ppl.estimation.reduction import LinearTerm, linear_terms, reduce_terms
+from sm_ppl.estimation.reduction import linear_terms, reduce_terms
 from sm_ppl.objectives import Denoising
 from sm_ppl.planning.checks import Checks, make_terms, require_scorable
 from sm_ppl.planning.identification import checked_minimum

@@ -5,7 +5,7 @@ from math import prod
 from sm_ppl.backends import Function
 from sm_ppl.errors import Unreachable
 from sm_ppl.estimation.function import EstimatingFunction
-from sm_ppl.estimation.reduction import LinearTerm
+from sm_ppl.estimation.linear import LinearTerm
 from sm_ppl.estimation.terms import ModelTerm
 from sm_ppl.normalizers.routes import Route, find_route, require_density
 from sm_ppl.tracing.conditional import density_of

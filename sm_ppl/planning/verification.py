@@ -8,8 +8,8 @@ import numpy as np
 from sm_ppl.backends import Array, Values
 from sm_ppl.data.batches import Batch
 from sm_ppl.densities.base import Context
+from sm_ppl.estimation.linear import LinearTerm
 from sm_ppl.estimation.reading import Reader
-from sm_ppl.estimation.reduction import LinearTerm
 from sm_ppl.shortcuts import Failed, Shortcut, agree
 from sm_ppl.tracing.draws import reported
 from sm_ppl.tracing.program import Program, Run
@@ -68,7 +68,8 @@ def verify_batches(reader: Reader, structure: Structure, points: np.ndarray, who
             same = agree(own_rest, rest)
             for part in (slice(half), slice(size - half, size)):
                 mixed = evaluate(point, {name: np.concatenate([visitors[name], own[name][part]]) for name in own})[0]
-                same = same and all(map(agree, mixed.T, np.concatenate([visiting, table[part]]).T))
+                own_values = np.concatenate([visiting, table[part]])
+                same = same and (np.array_equal(mixed, own_values) or all(map(agree, mixed.T, own_values.T)))
             if not same:
                 raise Failed(
                     Shortcut.BATCHES,

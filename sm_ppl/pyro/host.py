@@ -20,6 +20,7 @@ from sm_ppl.backends.torch import Torch
 from sm_ppl.backends.torch_dtypes import Promote
 from sm_ppl.backends.torch_loops import stack
 from sm_ppl.densities.unnormalized import permitted
+from sm_ppl.families.base import Family
 from sm_ppl.pyro.distributions import Unnormalized
 from sm_ppl.pyro.learned import Learned
 from sm_ppl.pyro.nuts import run_nuts
@@ -144,7 +145,7 @@ class _Recorder(Messenger):
         """The params that are declared only once a log density is called, as a PyroModule's are."""
         late = _Recorder(lambda site: None)
         for site in self.sites.values():
-            if site.kind in ("observed", "latent") and site.leaves:
+            if site.kind in ("observed", "latent") and site.leaves and not isinstance(site.base, Family):
                 # Data of the wrong shape is explained later.
                 with suppress(RuntimeError, ValueError, IndexError, TypeError), late, Promote(), permitted({}):
                     site.base.log_prob(site.value)

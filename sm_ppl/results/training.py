@@ -19,6 +19,8 @@ from sm_ppl.tracing.structure import Structure
 _SINGLE_PRECISION_SPREAD = 1e-4
 """Values that spread over less than this share of their size are told apart by double precision alone."""
 
+_PIECE = 50_000
+
 
 @dataclass(frozen=True)
 class Training:
@@ -75,12 +77,17 @@ def rows_digest(arrays: Iterable[np.ndarray]) -> str:
     state = hashlib.sha256()
     for array in arrays:
         with np.errstate(all="ignore"):
-            single = array.astype("<f4")
-            low, high = np.fmin.reduce(single, None, initial=np.inf), np.fmax.reduce(single, None, initial=-np.inf)
+            flat = array.reshape(-1)
+            pieces = np.array_split(flat if flat.dtype.kind == "f" else flat.astype(float), 1 + flat.size // _PIECE)
+            low = np.float32(np.fmin.reduce([np.fmin.reduce(each, initial=np.inf) for each in pieces]))
+            high = np.float32(np.fmax.reduce([np.fmax.reduce(each, initial=-np.inf) for each in pieces]))
             enough = high - low > _SINGLE_PRECISION_SPREAD * max(abs(low), abs(high))
-        values = single if enough else array.astype("<f8")
-        # Zero and NaN each have several patterns of bits.
-        state.update(str(array.shape).encode() + np.where(np.isnan(values), np.nan, values + 0).tobytes())
+            state.update(str(array.shape).encode())
+            for piece in pieces:
+                # Zero and NaN each have several patterns of bits.
+                values = piece.astype("<f4" if enough else "<f8") + 0
+                values[np.isnan(values)] = np.nan
+                state.update(values)
     return state.hexdigest()
 
 

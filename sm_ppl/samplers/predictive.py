@@ -43,7 +43,9 @@ class RowChains:
         self.size = max(-(-self.count // -(-self.count * data.size // _CHUNK)), 4)
         pilot = rng.integers(self.count, size=min(PILOT_DRAWS, self.size))
         self._place(pilot, np.broadcast_to(data, (len(pilot), *data.shape)))
-        self.chains.warm_up(PILOT_SWEEPS)
+        # Columns of few states have nothing to tune.
+        if self.space.free or not self.space.enumerable.all():
+            self.chains.warm_up(PILOT_SWEEPS)
 
     def forgetting(self, progress: Any) -> np.ndarray | None:
         """Rows of shape (draws, rows, width) from chains that have forgotten their starts, or None if they do not."""

@@ -6,6 +6,7 @@ there, or zero where that is not known.
 """
 
 from collections.abc import Iterable
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -103,9 +104,12 @@ def runs(edges: np.ndarray) -> Grid:
 def tensor(grids: Iterable[Grid | None]) -> Grid | None:
     """All combinations of the nodes, or None if there are too many."""
     points, log_weights = np.zeros((1, 1, 0)), np.zeros((1, 1))
+    factors: list[Grid] = []
     for grid in grids:
-        if grid is None or len(points) * len(grid.points) > MAX_NODES:
+        if grid is None or prod(len(each.points) for each in (*factors, grid)) > MAX_NODES:
             return None
+        factors.append(grid)
+    for grid in factors:
         old, new = np.divmod(np.arange(len(points) * len(grid.points)), len(grid.points))
         log_weights = log_weights[old] + grid.log_weights[new]
         parts = (points[old], grid.points[new])

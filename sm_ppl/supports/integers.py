@@ -94,17 +94,18 @@ class Integers(Support):
             steps = np.concatenate([shifts[..., None, None] * each for each in strides if each.any()])
             values, exists = self._existing(backend, x, x + backend.array(steps, x))
             return values, exists & backend.array(steps != 0, x)
-        values = backend.xp.stack([self._wrap(x + shift) for shift in range(1, int(self.states))])[None]
+        values = backend.xp.stack([self._wrap(backend, x + shift) for shift in range(1, int(self.states))])[None]
         return values, values >= self.lower
 
     def adjacent(self, backend: Backend, x: Array) -> tuple[Array, Array]:
         """The values one below and one above, cyclically if bounded, and whether each exists."""
         values = backend.xp.stack([x - 1, x + 1])
-        return self._existing(backend, x, self._wrap(values) if np.isfinite(self.states) else values)
+        return self._existing(backend, x, self._wrap(backend, values) if np.isfinite(self.states) else values)
 
     def _existing(self, backend: Backend, x: Array, values: Array) -> tuple[Array, Array]:
         exists = (values >= self.lower) & (values <= self.upper)
         return backend.xp.where(exists, values, x), exists
 
-    def _wrap(self, x: Array) -> Array:
-        return (x - self.lower) % self.states + self.lower
+    def _wrap(self, backend: Backend, x: Array) -> Array:
+        """For values less than one round away. A remainder of floats is many times slower."""
+        return backend.xp.where(x > self.upper, x - self.states, backend.xp.where(x < self.lower, x + self.states, x))

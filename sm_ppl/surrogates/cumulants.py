@@ -50,7 +50,9 @@ class Cumulants(Normalized):
             lower = (3 * second - 2 * (second - covariance))[..., None] * mean[:, None, None]
             found.append(_moments(shares, table, 3) - lower)
         weighted = [self.copies * np.moveaxis(each, 0, -1) for each in found]
-        return tuple(self.backend.feed(np.ascontiguousarray(each)) for each in (density.natural_at(values).T, *weighted))
+        return tuple(
+            self.backend.feed(np.ascontiguousarray(each)) for each in (density.natural_at(values).T, *weighted)
+        )
 
     def expanded(self, run: Run, expansion: tuple[Array, ...]) -> Array:
         xp, (natural, mean, covariance, *skew) = self.backend.xp, expansion

@@ -7,10 +7,10 @@ import numpy as np
 from scipy.special import logsumexp, softmax
 
 from sm_ppl.backends import Array, Values
-from sm_ppl.backends.linalg import CHUNK
 from sm_ppl.densities.base import Context
+from sm_ppl.estimation.linear import LinearTerm
 from sm_ppl.estimation.reading import Reader
-from sm_ppl.estimation.reduction import MAX_TABLE, LinearTerm
+from sm_ppl.estimation.reduction import MAX_TABLE
 from sm_ppl.estimation.terms import ModelTerm, Sample
 from sm_ppl.normalizers.components import Components
 from sm_ppl.normalizers.rules import HUGE, Rule, Sum
@@ -101,7 +101,7 @@ class Tabulated(Normalized):
         """The natural parameters, and the mean and the covariance of all the rows' statistics."""
         natural = self.statistics.natural(point)
         shares, means = self._moments(natural)
-        centre, size = self.copies @ means / self.copies.sum(), 1 + CHUNK // len(natural)
+        centre, size = self.copies @ means / self.copies.sum(), 1 + self.backend.chunk // len(natural)
         slopes, roots = (
             self.slopes.reshape(-1, len(natural)),
             np.sqrt(np.abs(self.copies)[:, None] * shares).reshape(-1, 1),

@@ -11,6 +11,7 @@ from sm_ppl.backends import Array, Backend
 from sm_ppl.densities.base import Context, Density
 from sm_ppl.densities.unnormalized import ExponentialFamilyBase
 from sm_ppl.errors import ModelError
+from sm_ppl.supports import Integers
 from sm_ppl.tracing.blocks import Block
 from sm_ppl.tracing.conditional import density_of
 from sm_ppl.tracing.program import Run
@@ -48,7 +49,10 @@ class Declared(Natural):
     def __init__(self, run: Run, block: Block) -> None:
         super().__init__(run, block)
         self.name = block.parts[0].name
-        self.size = run.sites[self.name].base.natural.shape[-1]
+        self.size, support = run.sites[self.name].base.natural.shape[-1], block.support
+        # A step in one column must leave the others where they are, and all columns have as many neighbours.
+        if support.coordinatewise and (isinstance(support, Integers) or not support.discrete(block.width).any()):
+            self.pairwise = run.sites[self.name].base.pairwise
 
     @classmethod
     def find(cls, run: Run, block: Block) -> "Declared | None":
@@ -60,6 +64,10 @@ class Declared(Natural):
     def log_density(self, params: Array, x: Array, context: Context) -> Array:
         site = self.run.sites[self.name]
         return site.evaluate(site.base.log_density_at, self.layout.split(x, (len(x),))[self.name], params)
+
+    def statistics(self, x: Array) -> Array:
+        site = self.run.sites[self.name]
+        return self.backend.floating(site.evaluate(site.base.statistics, self.layout.split(x, (len(x),))[self.name]))
 
 
 class InValues(Natural):

@@ -33,7 +33,12 @@ class Regression(Conditional):
     @classmethod
     def find(cls, density: Conditional) -> "Regression | None":
         block = density.block
-        if not density.centred or block.marginal or block.censored or not density.backend.plan.allows(Shortcut.REDUCTION):
+        if (
+            not density.centred
+            or block.marginal
+            or block.censored
+            or not density.backend.plan.allows(Shortcut.REDUCTION)
+        ):
             return None
         family = declared_family(density.run, block)
         return cls(density, size) if family and (size := family.natural.shape[-1]) <= MAX_STATISTICS else None
