@@ -25,8 +25,8 @@ def network_step(lib, ours, name):
 
     loss = sm.ScoreMatchingLoss(objective) if ours else lib.host.infer.Trace_ELBO()
     step = _stepper(lib, model if ours else theirs, lambda x: None, loss, 1e-12, x)
+    seconds = median_seconds(step, _WARM_UP if ours else 3)
     losses = np.array([step() for _ in range(3 if name == "exact" else _AVERAGED)]) / BATCH
-    seconds = median_seconds(step, _WARM_UP * ours)
     return Measured(1e3 * seconds, "ms", losses.mean(), 1e-3 * abs(losses.mean()) + 6 * losses.std() / _AVERAGED**0.5)
 
 

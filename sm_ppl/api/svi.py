@@ -17,8 +17,9 @@ from sm_ppl.planning.options import Options
 from sm_ppl.planning.planner import Planner, for_one_call, require_estimable
 from sm_ppl.planning.posteriors import settled
 from sm_ppl.supports import Scales
+from sm_ppl.surrogates.direct import Direct
 from sm_ppl.surrogates.guards import alike, same_bounds, unchanged
-from sm_ppl.surrogates.matched import Calibrated, Direct, Matched
+from sm_ppl.surrogates.matched import Calibrated, Matched
 from sm_ppl.tracing.densities import ModelDensity
 from sm_ppl.tracing.host import Host
 from sm_ppl.tracing.program import Program

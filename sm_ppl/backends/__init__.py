@@ -229,6 +229,18 @@ class Backend(ABC):
     def route_of(self, compiled: Function) -> str:
         """How a result of `compile` or `scan` has been running."""
 
+    def step(self, function: Function) -> Function:
+        """Compile a loss that the host differentiates, where the host would not do so itself.
+
+        ``function(values, *rest)`` gives a scalar and some other arrays. The result gives the same, with the scalar
+        differentiable in the dict `values`, or None where the caller has to do the work.
+        """
+        return lambda *_: None
+
+    def constant(self, function: Function, *args: Any) -> Any:
+        """``function(*args)``, whose derivatives will not be asked for."""
+        return function(*args)
+
     def once(self, function: Function, *fixed: Any) -> Any:
         """``function(*fixed)``, in the way that is cheapest for a single call."""
         return function(*fixed)

@@ -18,6 +18,7 @@ from sm_ppl.backends.torch_flow import Foreign
 from sm_ppl.backends.torch_graph import Traced, first_sentence, trace
 from sm_ppl.backends.torch_laplacian import laplacian
 from sm_ppl.backends.torch_loops import Loop, stack
+from sm_ppl.backends.torch_steps import Known, Step
 from sm_ppl.backends.torch_training import TorchDescent, open_module
 
 _UNMAPPABLE = re.compile("vmap|[Bb]atching rule|BatchedTensor|data pointer|have storage|broadcast shape")
@@ -81,22 +82,20 @@ class Torch(Backend):
                 with self.float64():
                     return inner(tree_unflatten([value.double() for value in values], layout))
 
-            class Node(torch.autograd.Function):
-                @staticmethod
-                def forward(context: Any, *values: Array) -> Array:
-                    context.gradient, value = call(both, [value.detach() for value in values])
-                    return value
+            def again() -> list[Array]:
+                return tree_leaves(call(torch.func.grad(function), leaves))
 
-                @staticmethod
-                def backward(context: Any, seed: Array) -> tuple[Array, ...]:
-                    # A caller that wants second derivatives needs the gradient with its own graph.
-                    again = torch.is_grad_enabled()
-                    gradient = call(torch.func.grad(function), leaves) if again else context.gradient
-                    return tuple(seed * part for part in tree_leaves(gradient))
-
-            return Node.apply(*leaves).to(leaves[0].dtype)
+            gradient, value = call(both, [value.detach() for value in leaves])
+            return Known.apply(value, tree_leaves(gradient), again, *leaves).to(leaves[0].dtype)
 
         return wrapped
+
+    def step(self, function: Function) -> Function:
+        return super().step(function) if self.engine == "eager" else Step(function, self.plan)
+
+    def constant(self, function: Function, *args: Any) -> Any:
+        with torch.no_grad():
+            return function(*args)
 
     def evaluate(self, function: Function, *args: Any) -> Any:
         with Promote():

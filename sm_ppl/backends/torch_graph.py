@@ -1,6 +1,6 @@
 """Tracing a torch function into a graph, which runs without the model's Python."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from copy import deepcopy
 from functools import cached_property
 from typing import Any
@@ -29,6 +29,8 @@ _BINDINGS = {
     if (name, overload) not in (("add", "Scalar"), ("sub", "Scalar"), ("rsub", "Scalar"))
 }
 _METHODS = {aten.view.default: "view", aten._unsafe_view.default: "view", aten.expand.default: "expand"}
+_IDENTITIES = {aten.add.Tensor: 0, aten.mul.Tensor: 1, aten.mul.Scalar: 1}
+_SLOPES = {getattr(aten, f"{name}_backward").default for name in ("softplus", "gelu", "silu", "mish")}
 
 
 class Graph:
@@ -145,6 +147,8 @@ def trace(function: Function, args: Any) -> torch.fx.GraphModule:
     if any(torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) for node in module.graph.nodes):
         raise Unsupported("it draws random numbers")
     _simplify(module)
+    if _share_slopes(module):
+        _simplify(module)
     return module
 
 
@@ -188,8 +192,8 @@ def _simplify(module: torch.fx.GraphModule) -> None:
                 like = node.args[0].meta["val"]
                 args = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device), *args[1:]
             constants[node] = node.target(*args, **kwargs)
-        elif _is_idle(node):
-            node.replace_all_uses_with(node.args[0])
+        elif (source := _unchanged(node, constants)) is not None:
+            node.replace_all_uses_with(source)
         elif (first := seen.setdefault(repr((node.target, node.args, node.kwargs)), node)) is not node:
             node.replace_all_uses_with(first)
     for node, value in constants.items():
@@ -204,7 +208,40 @@ def _simplify(module: torch.fx.GraphModule) -> None:
     module.recompile()
 
 
-def _is_idle(node: torch.fx.Node) -> bool:
+def _unchanged(node: torch.fx.Node, constants: dict[Any, Any]) -> torch.fx.Node | None:
+    """The operand that an idle operation gives back, as when it adds zeros."""
+    if node.target in (aten.detach.default, aten.alias.default):
+        return node.args[0]
     if node.target in (aten.view.default, aten.expand.default):
-        return node.meta["val"].shape == node.args[0].meta["val"].shape
-    return node.target in (aten.detach.default, aten.alias.default)
+        return node.args[0] if node.meta["val"].shape == node.args[0].meta["val"].shape else None
+    if node.target not in _IDENTITIES or node.kwargs:
+        return None
+    for source, other in (node.args, node.args[::-1]):
+        value = constants.get(other) if isinstance(other, torch.fx.Node) else other
+        if isinstance(source, torch.fx.Node) and value is not None and _layout(source) == _layout(node):
+            if bool(torch.as_tensor(value == _IDENTITIES[node.target]).all()):
+                return source
+    return None
+
+
+def _layout(node: torch.fx.Node) -> tuple[Any, ...]:
+    example = node.meta["val"]
+    return example.shape, example.stride(), example.dtype
+
+
+def _share_slopes(module: torch.fx.GraphModule) -> bool:
+    """Higher derivatives ask for an activation's slope again and again. As a factor of its own, it is computed once."""
+    graph, users = module.graph, defaultdict(list)
+    for node in graph.nodes:
+        if node.target in _SLOPES:
+            users[repr((node.target, node.args[1:], node.kwargs))].append(node)
+    repeated = [nodes for nodes in users.values() if len(nodes) > 1]
+    for first, *others in repeated:
+        like = first.args[1].meta["val"]
+        with graph.inserting_before(first):
+            ones = graph.call_function(aten.ones_like.default, (first.args[1],))
+            slope = graph.call_function(first.target, (ones, *first.args[1:]), first.kwargs)
+        ones.meta["val"] = slope.meta["val"] = like
+        for node in (first, *others):
+            node.target, node.args, node.kwargs = aten.mul.Tensor, (node.args[0], slope), {}
+    return bool(repeated)

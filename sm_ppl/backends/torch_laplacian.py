@@ -130,6 +130,8 @@ def _unary(function: Any, name: str, jet: Jet, rest: Any, kwargs: Any, result: A
     slopes = jet.slopes if shared else jet.slopes.expand(-1, *jet.value.shape)
     curve = jet.curve if shared else jet.curve.expand(jet.value.shape)
     # With as many rows as before, each holds its own numbers in their order.
+    if name in ("broadcast_to", "expand") and result.shape == jet.value.shape:
+        return jet.slopes, jet.curve
     if name in RESHAPES and (name != "view" or result.dtype == jet.value.dtype):
         if result.shape == jet.value.shape:
             return jet.slopes.to(result), jet.curve.to(result)

@@ -40,9 +40,10 @@ class ByColumn:
         )
         # Rows go on the last axis, where picking a column copies a run of memory.
         table = xp.concat([each.T for each in (*slopes, *structure.paired(x))] + [xp.ones_like(sample.count)[None]])
-        return sum(
+        gradients: Array = sum(
             weights * take(table, left, 0) * take(table, right, 0) for weights, left, right in self._products(table)
-        ).T
+        )
+        return gradients.T
 
     def _products(self, table: Array) -> Iterator[tuple[Array, np.ndarray, np.ndarray]]:
         """A parameter's gradient is a sum of products of two rows of `table`, which has ones in its last."""
@@ -79,7 +80,7 @@ class ByColumn:
 
             def block(a: int, b: int) -> Array:
                 """For each column, that of the parameters behind two coefficients, as one product over the rows."""
-                curvature = sum(one * other for one, other in zip(slopes[a], slopes[b], strict=True))
+                curvature: Array = sum(one * other for one, other in zip(slopes[a], slopes[b], strict=True))
                 product = (curvature[:, None] * regressors[a]).reshape(-1, rows) @ regressors[b].T
                 return product.reshape(columns, len(regressors[a]), -1)
 

@@ -56,11 +56,11 @@ class NumPyro(Host):
 
     def intercept(
         self, call: Callable[[], Any], hide: Collection[str], held: Mapping[str, Array], trees: dict[str, Any]
-    ) -> dict[str, Array]:
+    ) -> tuple[dict[str, Array], dict[str, Site]]:
         interceptor = _Interceptor(hide, held)
         with interceptor:
             call()
-        return self.flatten(interceptor.values)
+        return self.flatten(interceptor.values), interceptor.sites
 
     def normal(self, shape: tuple[int, ...]) -> Array:
         return jax.random.normal(numpyro.prng_key(), shape)
@@ -190,8 +190,11 @@ class _Interceptor(Messenger):
         super().__init__()
         self.hide, self.held = hide, held
         self.values: dict[str, Array] = {}
+        self.sites: dict[str, Site] = {}
 
     def process_message(self, msg: Any) -> None:
+        if msg["type"] == "sample" and (msg["name"] in self.hide or leaves(msg["fn"])):
+            self.sites[msg["name"]] = _site(msg)
         if msg.get("name") in self.held:
             msg["value"] = self.held[msg["name"]]
         if msg.get("name") in self.held or msg.get("name") in self.hide:
@@ -202,3 +205,5 @@ class _Interceptor(Messenger):
     def postprocess_message(self, msg: Any) -> None:
         if msg["type"] in ("param", "plate", "sample"):
             self.values[msg["name"]] = msg["value"]
+        if msg["type"] == "sample" and msg["name"] in self.sites:
+            self.sites[msg["name"]].value = msg["value"]

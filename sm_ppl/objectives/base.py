@@ -146,6 +146,11 @@ class Objective(ABC):
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
 
+    @property
+    def calls_user(self) -> bool:
+        """Whether it holds a function of the user's, such as a weight."""
+        return any(callable(each) or getattr(each, "calls_user", False) for each in vars(self).values())
+
     def objection(self, support: Support) -> str | None:
         """Why this objective is not valid on a support of its kind, and which to use, if it is not."""
         return None

@@ -42,6 +42,6 @@ class Sliced(Weighted):
 
     def trace(self, density: Frozen, pull: Function, h: Array, noise: Array) -> Array:
         xp = density.backend.xp
-        noise = xp.sign(noise) if self.noise == "rademacher" else noise
+        noise = xp.where(noise > 0, 1, -xp.ones_like(noise)) if self.noise == "rademacher" else noise
         directions = xp.sqrt(h) * xp.permute_dims(noise, (1, 0, 2))
         return xp.mean(density.backend.vmap(lambda w: xp.sum(w * pull(w), axis=-1))(directions), axis=0)

@@ -71,11 +71,11 @@ class Pyro(Host):
 
     def intercept(
         self, call: Callable[[], Any], hide: Collection[str], held: Mapping[str, Array], trees: dict[str, Any]
-    ) -> dict[str, Array]:
+    ) -> tuple[dict[str, Array], dict[str, Site]]:
         with _Interceptor(hide, held) as interceptor:
             self.backend.evaluate(call)
             _declare(trees.get(_LATE, []))
-        return interceptor.values
+        return interceptor.values, interceptor.sites
 
     def normal(self, shape: tuple[int, ...]) -> Array:
         return torch.randn(shape)
@@ -138,7 +138,7 @@ class _Recorder(Messenger):
         self.batch_sizes: dict[str, int] = {}
 
     def evaluate(self, function: Function, *args: Any) -> Any:
-        with Promote(self.weights), _Replay(self.sites):
+        with Promote(self.weights), _Replay({name: site.value for name, site in self.sites.items()}):
             return function(*args)
 
     def find_late_params(self) -> list[Site]:
@@ -193,38 +193,42 @@ class _Recorder(Messenger):
         return Site(name, "param", value, constraint=constraint, plates=_plates(msg), in_module=in_module)
 
     def _sample(self, msg: Any) -> Site:
-        name, mask = msg["name"], msg["mask"]
         if site_is_subsample(msg):
+            name = msg["name"]
             return Site(name, "plate", msg["value"], size=msg["fn"].size, batch_size=self.batch_sizes[name])
-        distribution = msg["fn"].mask(False) if mask is False else msg["fn"]
-        site = Site(
-            name,
-            "observed" if msg["is_observed"] else "latent",
-            msg["value"],
-            distribution,
-            plates=_plates(msg),
-            scale=msg["scale"],
-            handler_mask=mask if isinstance(mask, torch.Tensor) else None,
-            evaluate=self.evaluate,
-        )
-        if isinstance(site.base, pyro.distributions.Unit):
-            site.kind = "factor"
-        elif msg["is_observed"] and isinstance(site.base, pyro.distributions.Delta) and site.flat:
-            site.kind = "deterministic"
-        return site
+        return _sample_site(msg, self.evaluate)
+
+
+def _sample_site(msg: Any, evaluate: Function) -> Site:
+    mask = msg["mask"]
+    site = Site(
+        msg["name"],
+        "observed" if msg["is_observed"] else "latent",
+        msg["value"],
+        msg["fn"].mask(False) if mask is False else msg["fn"],
+        plates=_plates(msg),
+        scale=msg["scale"],
+        handler_mask=mask if isinstance(mask, torch.Tensor) else None,
+        evaluate=evaluate,
+    )
+    if isinstance(site.base, pyro.distributions.Unit):
+        site.kind = "factor"
+    elif msg["is_observed"] and isinstance(site.base, pyro.distributions.Delta) and site.flat:
+        site.kind = "deterministic"
+    return site
 
 
 class _Replay(Messenger):
     """Gives a log density that is called after its model has run the values of that run's params."""
 
-    def __init__(self, sites: Mapping[str, Site]) -> None:
+    def __init__(self, values: Mapping[str, Array]) -> None:
         super().__init__()
-        self.sites = sites
+        self.values = values
 
     def _pyro_param(self, msg: Any) -> None:
         msg["stop"] = True
-        if msg["name"] in self.sites:
-            msg["value"] = self.sites[msg["name"]].value
+        if msg["name"] in self.values:
+            msg["value"] = self.values[msg["name"]]
 
 
 def _declare(params: list[Site]) -> None:
@@ -250,14 +254,23 @@ class _Interceptor(Messenger):
         super().__init__()
         self.hide, self.held = hide, held
         self.values: dict[str, Array] = {}
+        self.sites: dict[str, Site] = {}
+
+    def evaluate(self, function: Function, *args: Any) -> Any:
+        with Promote(), _Replay(self.values):
+            return function(*args)
 
     def _process_message(self, msg: Any) -> None:
-        if msg["name"] in self.held:
-            msg["value"] = self.held[msg["name"]]
-        msg["stop"] = msg["stop"] or msg["name"] in self.held or msg["name"] in self.hide
-        if msg["type"] == "sample" and not msg["stop"] and leaves(msg["fn"]):
-            msg["fn"] = msg["fn"].mask(False)
+        name = msg["name"]
+        if name in self.held:
+            msg["value"] = self.held[name]
+        msg["stop"] = msg["stop"] or name in self.held or name in self.hide
+        if msg["type"] == "sample" and (name in self.hide or leaves(msg["fn"])):
+            self.sites[name] = _sample_site(msg, self.evaluate)
+            msg["fn"] = msg["fn"] if msg["stop"] else msg["fn"].mask(False)
 
     def _postprocess_message(self, msg: Any) -> None:
         if msg["type"] in ("param", "sample"):
             self.values[msg["name"]] = msg["value"]
+        if msg["type"] == "sample" and msg["name"] in self.sites:
+            self.sites[msg["name"]].value = msg["value"]

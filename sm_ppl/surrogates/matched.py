@@ -1,7 +1,7 @@
 """Models in which a score-matching factor replaces the scored sites, for the hosts' own inference."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from math import prod
 from typing import Any
@@ -11,14 +11,12 @@ import numpy as np
 from sm_ppl.backends import Array, Function, Values
 from sm_ppl.data.arguments import Arguments, align_arguments
 from sm_ppl.errors import ScoreMatchingError
-from sm_ppl.estimation.terms import Sample, Term
 from sm_ppl.surrogates.base import Surrogate
 from sm_ppl.surrogates.guards import Guard, same_observations, unchanged
 from sm_ppl.tracing.coordinates import has_hosts_coordinates
 from sm_ppl.tracing.priors import log_priors
-from sm_ppl.tracing.program import Program
+from sm_ppl.tracing.program import Program, Run
 from sm_ppl.tracing.structure import Structure
-from sm_ppl.tracing.validation import require_finite_loss, require_valid_rows
 
 
 class Matched(ABC):
@@ -38,13 +36,17 @@ class Matched(ABC):
         self.observe: Callable[[Values], None] = lambda _: None
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
+        self.given(self.read(args, kwargs))
+
+    def given(self, given: Arguments) -> None:
+        """Run on arguments that `read` has taken."""
         program, host = self.program, self.program.host
-        given = self.read(args, kwargs)
-        arguments, checked = given.converted(host.backend), prod(guard(given) for guard in self.guards)
+        arguments, checked = given.converted(host.backend), [guard(given) for guard in self.guards]
         held = {name: host.backend.array(host.backend.numpy(value)) for name, value in self.held.items()}
-        values = host.intercept(lambda: arguments.call(program.model), self.structure.replaced, held, program.trees)
-        self.observe({name: values.pop(name) for name in self.structure.replaced if name in values})
-        host.library.factor("score_matching", -checked * self.energy(arguments, {**values, **held}))
+        step = Program(host, program.model, arguments, trees=program.trees, gaps=program.gaps)
+        run = step.intercepted(self.structure.replaced, held)
+        self.observe({name: run.sites[name].value for name in self.structure.replaced})
+        host.library.factor("score_matching", -prod(checked) * self.energy(run))
 
     @property
     def plan(self) -> str:
@@ -65,7 +67,7 @@ class Matched(ABC):
         return Arguments.take(program.backend, program.model, args, kwargs, program.arguments.second_form)
 
     @abstractmethod
-    def energy(self, arguments: Arguments, values: Mapping[str, Array]) -> Array:
+    def energy(self, run: Run) -> Array:
         """The stand-in for the scored sites' negative log likelihood."""
 
 
@@ -100,7 +102,8 @@ class Calibrated(Matched):
     def held(self) -> Mapping[str, Array]:
         return self.program.held
 
-    def energy(self, arguments: Arguments, values: Mapping[str, Array]) -> Array:
+    def energy(self, run: Run) -> Array:
+        values = run.values
         for name, shape in self._shapes.items():
             if tuple(np.shape(values[name])) != shape:
                 raise ScoreMatchingError(
@@ -119,41 +122,6 @@ class Calibrated(Matched):
             return self.surrogate.energy(run) - log_priors(run)
 
         return self.program.backend.in_float64(energy)
-
-
-class Direct(Matched):
-    """A multiple of the loss on each step's own rows, with fresh noise.
-
-    Attributes
-    ----------
-    check : callable
-        A guard of each step's run.
-    """
-
-    def __init__(self, program: Program, structure: Structure, terms: Sequence[Term], weight: float) -> None:
-        super().__init__(program, structure)
-        require_hosts_coordinates(program)
-        self.terms, self.weight = terms, weight
-        self.check: Function = lambda run: 1
-
-    def energy(self, arguments: Arguments, values: Mapping[str, Array]) -> Array:
-        host, backend = self.program.host, self.program.backend
-        program, total = (
-            Program(host, self.program.model, arguments, trees=self.program.trees, gaps=self.program.gaps),
-            0.0,
-        )
-        with host.unvalidated():
-            run = program.run(values)
-            for block, term in zip(self.structure.blocks, self.terms, strict=True):
-                x, count = block.rows(run)
-                noise = backend.array(host.normal(term.objective.noise_shape(*x.shape)), x)
-                if not (backend.is_traced(x) or backend.is_traced(count)):
-                    require_valid_rows(run, block)
-                losses = term.losses(run, Sample(x, count, noise, {}))
-                if not backend.is_traced(losses):
-                    require_finite_loss(run, block, ~np.isfinite(backend.numpy(losses)))
-                total = total + backend.xp.sum(count * losses)
-            return (self.weight * total - log_priors(run)) * self.check(run)
 
 
 def require_hosts_coordinates(program: Program) -> None:

@@ -68,7 +68,7 @@ class Host(ABC):
     @abstractmethod
     def intercept(
         self, call: Callable[[], Any], hide: Collection[str], held: Mapping[str, Array], trees: dict[str, Any]
-    ) -> dict[str, Array]:
+    ) -> tuple[dict[str, Array], dict[str, Site]]:
         """Run a model under the outer handlers, which do not see `hide` or `held`.
 
         They see no density for an unnormalized latent site. Returns the values of all sites.

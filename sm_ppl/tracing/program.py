@@ -1,7 +1,7 @@
 """A model bound to its arguments, as a function of one unconstrained vector."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from math import prod
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sm_ppl.backends import Array, Backend
+from sm_ppl.backends import Array, Backend, Values
 from sm_ppl.data.arguments import Arguments, as_array
 from sm_ppl.data.tables import not_numeric
 from sm_ppl.errors import ModelError, ScoreMatchingError, listed, require_choice
@@ -152,6 +152,16 @@ class Program:
         for key in [key for key in known if _SEPARATOR in key]:
             name, index, fact = key.split(_SEPARATOR)
             setattr(sites[name].of_leaf(int(index)), fact, known[key])
+        return Run(self, values, sites)
+
+    def intercepted(self, hide: Collection[str], held: Values) -> Run:
+        """Run under the caller's own handlers, which choose the values. They do not see `hide` or `held`."""
+        values, sites = self.host.intercept(lambda: self.arguments.call(self.model), hide, held, self.trees)
+        values = {name: value for name, value in values.items() if name not in hide}
+        if self.gaps is not None:
+            return self.run(values)
+        for site in sites.values():
+            site.value = self._value(site, {}) if site.kind == "observed" else site.value
         return Run(self, values, sites)
 
     def holding(self, values: Mapping[str, Array]) -> "Program":
