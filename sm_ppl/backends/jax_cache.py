@@ -19,8 +19,8 @@ _RULES = ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees")
 _SMALL = 20_000
 """The numbers in a program below which its unoptimized code takes about as long as the call itself."""
 
-# In JAX 0.10 these emitters double the time to compile, and gain nothing on our programs.
-_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+_LONG_SCATTER = 1000
+"""Past so many indices a scatter, which is the gradient of indexing, needs XLA's newer emitters to be fast."""
 
 
 def on_cpu() -> bool:
@@ -92,7 +92,10 @@ class _Program:
 
 @lru_cache(maxsize=256)
 def _executable(program: _Program) -> Function:
-    options = _OPTIONS | ({"xla_backend_optimization_level": 0} if program.unoptimized else {})
+    options: dict[str, Any] = {"xla_backend_optimization_level": 0} if program.unoptimized else {}
+    # Those emitters double the time to compile. Later releases of JAX have no others.
+    if jax.__version_info__ < (0, 11) and (program.unoptimized or not _scatters(program.jaxpr)):
+        options["xla_cpu_use_fusion_emitters"] = False
     return jax.jit(
         lambda constants, *args: jax.core.eval_jaxpr(program.jaxpr, constants, *args), compiler_options=options
     )
@@ -107,6 +110,15 @@ def _work(jaxpr: Jaxpr) -> float:
         inner = sum(map(_work, jaxprs_in_params(step.params)))
         total += inner or max((getattr(each.aval, "size", 0) for each in (*step.invars, *step.outvars)), default=0)
     return total
+
+
+def _scatters(jaxpr: Jaxpr) -> bool:
+    return any(
+        step.invars[1].aval.size > _LONG_SCATTER
+        if step.primitive.name.startswith("scatter")
+        else any(map(_scatters, jaxprs_in_params(step.params)))
+        for step in jaxpr.eqns
+    )
 
 
 def _outline(value: Any, with_constants: bool = True) -> Hashable:

@@ -218,9 +218,9 @@ def _unchanged(node: torch.fx.Node, constants: dict[Any, Any]) -> torch.fx.Node 
         return None
     for source, other in (node.args, node.args[::-1]):
         value = constants.get(other) if isinstance(other, torch.fx.Node) else other
-        if isinstance(source, torch.fx.Node) and value is not None and _layout(source) == _layout(node):
-            if bool(torch.as_tensor(value == _IDENTITIES[node.target]).all()):
-                return source
+        alike = isinstance(source, torch.fx.Node) and _layout(source) == _layout(node)
+        if alike and value is not None and torch.as_tensor(value == _IDENTITIES[node.target]).all():
+            return source
     return None
 
 

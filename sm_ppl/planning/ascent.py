@@ -36,6 +36,9 @@ _RIVAL = 20
 _FOLLOWED = 6
 """The most such peaks of a point estimate."""
 
+_DEAR_START = 2_000_000
+"""The numbers times parameters past which a peak that was found is left to the search, and not to other starts."""
+
 _TIE = 1e-4
 
 _TRUSTED_SHARE, _SETTLED_SHARE = 0.2, 0.5
@@ -90,7 +93,8 @@ class Ascent:
         self._descend_first()
         convex = self._is_convex()
         # Where only a prior can add peaks, the data has no other start to offer.
-        if not ((convex or self._is_linear) and self.minima and self.minima[0].converged):
+        dear = self.function.pilot.cost * len(self.program.start) > _DEAR_START and self.likelihood.is_plain
+        if not ((convex or self._is_linear or dear) and self.minima and self.minima[0].converged):
             known = [start.tobytes() for start in self._starts]
             if others := [start for start in more_starts() if start.tobytes() not in known]:
                 self._starts = sorted(self.posterior.finite([*self._starts, *others]), key=self.posterior.value)

@@ -8,9 +8,10 @@ from sm_ppl.errors import Unreachable
 from sm_ppl.normalizers.rules import Random, Rule
 from sm_ppl.planning.ascent import Ascent
 from sm_ppl.shortcuts import Failed, Shortcut
+from sm_ppl.surrogates.cumulants import Pivoted
 from sm_ppl.surrogates.long import LongPosterior
 from sm_ppl.surrogates.modes import MAX_MODES, distinct_modes
-from sm_ppl.surrogates.posterior import Laplace
+from sm_ppl.surrogates.posterior import Laplace, Posterior
 from sm_ppl.tracing.views import View
 
 MAX_MONTE_CARLO_ERROR = 0.15
@@ -83,7 +84,13 @@ class Peaks(Ascent):
         # Among several true modes, draws around one that is no Gaussian could stray into another.
         if not self._settled or (len(modes) > 1 and not any(each.edge.any() for each in self.minima)):
             return modes
-        return [self.posterior.typical(mode, self.rng) for mode in modes]
+        return [self._guide(mode).typical(mode, self.rng) for mode in modes]
+
+    def _guide(self, mode: Laplace) -> Posterior:
+        """The posterior, or one that is much cheaper and near enough to it for placing chains."""
+        parts = self.likelihood.parts if self.likelihood.is_plain and not mode.gaussian else []
+        pivoted = Pivoted.find(parts, mode.centre)
+        return Posterior(self.structure, pivoted, jacobian=True) if pivoted else self.posterior
 
     def _better_rules(self, points: np.ndarray) -> list[Rule] | None:
         """The same rules if they will do at `points`, the most central first, and None if none would."""

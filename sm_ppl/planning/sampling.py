@@ -1,9 +1,11 @@
 """Drawing from the likelihood's posterior by the cheapest way that is verified at the draws."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 import numpy as np
 
+from sm_ppl.backends import Unsupported
 from sm_ppl.errors import ScoreMatchingError, Unreachable, warn
 from sm_ppl.normalizers.rules import Random
 from sm_ppl.planning.peaks import Peaks
@@ -11,14 +13,13 @@ from sm_ppl.samplers.chains import Draws
 from sm_ppl.samplers.run import Sampling
 from sm_ppl.shortcuts import Failed, Shortcut
 from sm_ppl.surrogates.base import Surrogate
-from sm_ppl.surrogates.cumulants import Cumulants
+from sm_ppl.surrogates.cumulants import FEW_CUMULANTS, Cumulants, Expanded, Pivoted
 from sm_ppl.surrogates.modes import MAX_MODES, mode_shares, sample_modes
 from sm_ppl.surrogates.posterior import OVERDISPERSION, Posterior
 from sm_ppl.surrogates.stand_ins import (
     DRAWS,
     Corrected,
     Enveloped,
-    Expanded,
     NaturalStandIn,
     StandIn,
     gaussian_draws,
@@ -80,10 +81,11 @@ def for_host(peaks: Peaks, reason: str) -> Surrogate:
 
 def _stand_ins(peaks: Peaks) -> Iterator[StandIn | None]:
     """Those that hold under the Laplace approximation, cheapest first, and then None for the likelihood itself."""
-    if expanded := _expanded(peaks):
-        yield expanded
-    elif gaussian := _gaussian(peaks):
+    regressions = _regressions(peaks)
+    few_rows = bool(regressions) and peaks.likelihood.expanded_cost < FEW_CUMULANTS
+    if not few_rows and (gaussian := _gaussian(peaks)):
         yield gaussian
+    yield from _expansions(peaks, regressions)
     _compact(peaks)
     likelihood, posterior, mode, rng = peaks.likelihood, peaks.posterior, peaks.modes[0], peaks.rng
     tables = [part for part in likelihood.parts if isinstance(part, Tabulated)]
@@ -113,14 +115,26 @@ def _may_stand_in(peaks: Peaks) -> bool:
     return dear and len(peaks.modes) == 1 and bool(peaks.minima) and peaks.modes[0].gaussian
 
 
-def _expanded(peaks: Peaks) -> StandIn | None:
-    likelihood, mode = peaks.likelihood, peaks.modes[0]
-    regressions = all(isinstance(part, Cumulants) for part in likelihood.parts) and likelihood.is_plain
-    if not (regressions and likelihood.cost > _DEAR and len(peaks.modes) == 1):
-        return None
-    stand_in = NaturalStandIn(peaks.posterior, Expanded(likelihood, mode.centre))
-    # A hierarchy's Gaussian strays far from its posterior, so there only the draws can tell.
-    return stand_in if not mode.gaussian or stand_in.holds(gaussian_draws(mode, peaks.rng), peaks.rng) else None
+def _regressions(peaks: Peaks) -> list[Cumulants]:
+    """The likelihood's parts, if all are regressions that are worth expanding."""
+    likelihood = peaks.likelihood
+    parts = [part for part in likelihood.parts if isinstance(part, Cumulants)]
+    worthwhile = likelihood.is_plain and likelihood.cost > _DEAR and len(peaks.modes) == 1
+    return parts if worthwhile and parts == likelihood.parts else []
+
+
+def _expansions(peaks: Peaks, parts: list[Cumulants]) -> Iterator[StandIn]:
+    mode, rng = peaks.modes[0], peaks.rng
+
+    def promising(surrogate: Expanded | Pivoted) -> list[StandIn]:
+        stand_in = NaturalStandIn(peaks.posterior, surrogate)
+        # A hierarchy's Gaussian strays far from its posterior, so there only the draws can tell.
+        return [stand_in] if not mode.gaussian or stand_in.holds(gaussian_draws(mode, rng), rng) else []
+
+    if pivoted := Pivoted.find(parts, mode.centre):
+        yield from promising(pivoted)
+    if parts:
+        yield from promising(Expanded(parts, peaks.program, mode.centre))
 
 
 def _gaussian(peaks: Peaks) -> StandIn | None:

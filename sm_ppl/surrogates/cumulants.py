@@ -3,21 +3,33 @@
 Those are the derivatives of a row's log Z in its natural parameters, so the model's own derivatives need no nodes.
 """
 
+from collections.abc import Sequence
+from contextlib import suppress
+from copy import copy
 from functools import cached_property
 
 import numpy as np
+from scipy.linalg import lu
 from scipy.special import softmax
 
-from sm_ppl.backends import Array, Function, Values
-from sm_ppl.backends.linalg import Columns
+from sm_ppl.backends import Array, Function, Unsupported, Values
+from sm_ppl.backends.linalg import Columns, Spectrum
 from sm_ppl.estimation.terms import ModelTerm, Sample
 from sm_ppl.normalizers.components import Components
 from sm_ppl.normalizers.quadrature import Compact
 from sm_ppl.normalizers.rules import Rule, Sum
 from sm_ppl.shortcuts import Shortcut
+from sm_ppl.surrogates.base import Surrogate
 from sm_ppl.surrogates.normalized import Normalized
-from sm_ppl.tracing.program import Run
+from sm_ppl.tracing.conditional import some_rows
+from sm_ppl.tracing.program import Program, Run
 from sm_ppl.tracing.regression import Regression
+
+FEW_CUMULANTS = 10_000
+"""Below so many, an expansion of each row is about as fast as a Gaussian, and much more likely to hold."""
+
+_ROWS_PER_PIVOT = 100
+"""With fewer rows for each parameter, the skew of the likelihood is unlikely to be negligible."""
 
 _MAX_CUBED = 4
 """The most statistics whose third cumulants are kept."""
@@ -107,3 +119,64 @@ def _moments(shares: np.ndarray, table: np.ndarray, order: int) -> np.ndarray:
         return np.einsum(f"nr,{','.join(f'nr{axis}' for axis in axes)}->r{axes}", shares, *[table] * order)
     powers = np.einsum(f"{','.join(f'n{axis}' for axis in axes)}->n{axes}", *[table[:, 0]] * order)
     return np.tensordot(shares, powers, (0, 0))
+
+
+class Expanded(Surrogate):
+    """A likelihood of regressions, to the third order in each row's natural parameters."""
+
+    method, name = "likelihood", "an expansion in each row's natural parameters"
+
+    def __init__(self, parts: Sequence[Cumulants], program: Program, centre: np.ndarray) -> None:
+        self.program, self.start, self.cost = program, centre, sum(part.expanded_cost for part in parts)
+        self._parts = [(part, tuple(map(program.backend.array, part.expansion(centre, True)))) for part in parts]
+
+    def energy(self, run: Run) -> Array:
+        return sum(part.expanded(run, expansion) for part, expansion in self._parts)
+
+
+class Pivoted(Surrogate):
+    """One regression to the second order, in the natural parameters of a few rows.
+
+    All the rows' natural parameters move in a space of no more dimensions than the model has parameters, and linearly
+    so even in a hierarchy. So that many of them give the rest, and the model need run on their rows alone.
+    """
+
+    method = "likelihood"
+
+    @classmethod
+    def find(cls, parts: Sequence[Normalized], centre: np.ndarray) -> "Pivoted | None":
+        """For a likelihood of these parts alone, if its rows are many enough."""
+        if len(parts) == 1 and isinstance(part := parts[0], Cumulants):
+            with suppress(Unsupported):
+                many = part.expanded_cost >= FEW_CUMULANTS and part.rule.rows > _ROWS_PER_PIVOT * len(centre)
+                return cls(part, centre) if many else None
+        return None
+
+    def __init__(self, part: Cumulants, centre: np.ndarray) -> None:
+        """Raises `Unsupported` unless the model can take some of its rows."""
+        backend, density, self.start = part.backend, part.density, centre
+        self.program = program = part.term.program
+
+        def natural(point: Array) -> Array:
+            return density.of_run(program.at(point)).natural.T
+
+        slopes = Columns(backend, lambda point: backend.linearize(natural, point)[::-1], part.expanded_cost)(centre)[0]
+        flat, (origin, mean, covariance) = slopes.reshape(len(centre), -1), map(backend.numpy, part.expansion(centre))
+        basis = Spectrum.of(flat @ flat.T).inverse_root.T @ flat
+        pivots = np.argsort(lu(basis.T, p_indices=True)[0])[: len(basis)]
+        self._entries, rows = np.divmod(pivots, part.rule.rows)
+        few = some_rows(density.run, part.block, (rows,)) if len(density.batch_shape) == 1 else None
+        if few is None:
+            raise Unsupported("the model cannot take some of its rows")
+        self._few, self._density = few, copy(density)
+        self._density.batch_shape = rows.shape
+        basis = np.linalg.solve(basis[:, pivots], basis).reshape(-1, *origin.shape)
+        curved = np.einsum("abr,pbr->par", covariance, basis).reshape(len(basis), -1)
+        basis = basis.reshape(curved.shape)
+        self._arrays = list(map(backend.array, (origin.ravel()[pivots], basis @ mean.ravel(), basis @ curved.T)))
+        self.cost, self.name = len(basis) ** 2, f"a Gaussian in the natural parameters of {len(set(rows)):,} rows"
+
+    def energy(self, run: Run) -> Array:
+        (origin, gradient, hessian), index = self._arrays, np.arange(len(self._entries))
+        change = self._density.of_run(self._few.program.run(run.values)).natural[index, self._entries] - origin
+        return change @ (gradient + hessian @ change / 2)

@@ -1,6 +1,6 @@
 """A posterior: its modes, its curvature and its draws."""
 
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +20,7 @@ OVERDISPERSION = 1.5
 """How much wider than the Laplace approximation the chains start, so that R-hat means something."""
 
 _AVERAGING_STEPS = 30
+_REMEMBERED = 32
 
 ROUNDING = 1e-11
 """For each row, the most that is left of a derivative which cancels."""
@@ -46,7 +47,9 @@ class Posterior:
         self.structure, self.surrogate, self.jacobian = structure, surrogate, jacobian
         self.program, backend = surrogate.program, surrogate.program.backend
         self.cost = surrogate.cost + len(self.program.start)
-        self._both = backend.on_numpy(backend.compile(backend.value_and_grad(self.potential)))
+        both = backend.on_numpy(backend.compile(backend.value_and_grad(self.potential)))
+        # A point's value is often asked for again, or its gradient next.
+        self._both = lru_cache(_REMEMBERED)(lambda key: both(np.frombuffer(key).copy()))
         expanded = hessian(backend, self.potential, surrogate.expanded_cost + len(self.program.start))
         self._hessian, self._last = lambda point: expanded(point, surrogate.expansion(point)), (b"", np.zeros(0))
         self._rounding = ROUNDING * surrogate.faint * (sum(surrogate.function.rows) if surrogate.faint.any() else 0)
@@ -60,7 +63,7 @@ class Posterior:
 
     def both(self, point: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The potential and its gradient."""
-        value, gradient = self._both(point)
+        value, gradient = self._both(np.asarray(point, float).tobytes())
         return value, np.where(np.abs(gradient) < self._rounding, 0, gradient)
 
     def hessian(self, point: np.ndarray) -> np.ndarray:

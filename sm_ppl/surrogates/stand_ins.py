@@ -8,7 +8,7 @@ from scipy.special import softmax
 from sm_ppl.backends import Array
 from sm_ppl.normalizers.rules import Sum
 from sm_ppl.surrogates.base import Surrogate
-from sm_ppl.surrogates.cumulants import Cumulants
+from sm_ppl.surrogates.cumulants import Expanded, Pivoted
 from sm_ppl.surrogates.likelihood import Likelihood
 from sm_ppl.surrogates.posterior import Laplace, Posterior
 from sm_ppl.tracing.incomplete import Incomplete
@@ -125,25 +125,10 @@ class Corrected(Surrogate):
         return self.rough.energy(run) + self.rough.expanded(run, self._gaps)
 
 
-class Expanded(Surrogate):
-    """Regressions, to the third order in each row's natural parameters."""
-
-    method = Likelihood.method
-
-    def __init__(self, exact: Likelihood, centre: np.ndarray) -> None:
-        self.function, self.start, self.cost = exact.function, centre, exact.expanded_cost
-        self._parts, array = [part for part in exact.parts if isinstance(part, Cumulants)], exact.function.backend.array
-        self._expansions = [tuple(map(array, part.expansion(centre, cubed=True))) for part in self._parts]
-        self.name = "an expansion in each row's natural parameters"
-
-    def energy(self, run: Run) -> Array:
-        return sum(part.expanded(run, own) for part, own in zip(self._parts, self._expansions, strict=True))
-
-
 class NaturalStandIn(StandIn):
     """One that is right in the natural parameters, and so as good under a prior that is far from a Gaussian."""
 
-    def __init__(self, exact: Posterior, surrogate: Corrected | Expanded) -> None:
+    def __init__(self, exact: Posterior, surrogate: Corrected | Expanded | Pivoted) -> None:
         self.exact, self.surrogate, self.name, self.shift = exact, surrogate, surrogate.name, np.inf
         self._plain = Posterior(exact.structure, surrogate, jacobian=True)
 
