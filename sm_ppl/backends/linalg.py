@@ -66,9 +66,9 @@ def hessian(backend: Backend, function: Function, cost: int) -> Function:
     return lambda *args: symmetric(columns(*args)[0])
 
 
-def over_points(backend: Backend, function: Function, cost: int) -> Function:
+def over_points(backend: Backend, function: Function, cost: int, least: int = 1) -> Function:
     """Map a function over the rows of a NumPy matrix, in batches of one size, where a row needs `cost` numbers."""
-    mapped, size = backend.on_numpy(backend.compile(backend.vmap(function))), min(max(1, backend.chunk // cost), 64)
+    mapped, size = backend.on_numpy(backend.compile(backend.vmap(function))), min(max(least, backend.chunk // cost), 64)
 
     def call(points: np.ndarray) -> np.ndarray:
         batches = (points[np.arange(first, first + size) % len(points)] for first in range(0, len(points), size))

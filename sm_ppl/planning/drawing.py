@@ -14,6 +14,7 @@ from sm_ppl.samplers.predictive import RowChains
 from sm_ppl.samplers.reference import Reference
 from sm_ppl.samplers.sweeps import Sweeps
 from sm_ppl.samplers.tempering import TemperedChains, effective_size
+from sm_ppl.supports import Integers
 from sm_ppl.supports.integers import MAX_CATEGORIES
 from sm_ppl.tracing.conditional import Conditional
 from sm_ppl.tracing.draws import map_draws, notable
@@ -33,6 +34,9 @@ _PARTICLES_PER_ROW, _LEAST_PARTICLES = 4, 128
 
 _CHAIN_WORK = 100
 """About the evaluations that a row's chain takes for each column."""
+
+_NO_MASS = 1e-13
+"""A share at the extreme draws so small that no draw between them will make it count."""
 
 _STACKED = 200_000
 _GRID_ROWS = 100
@@ -54,7 +58,8 @@ def draw_rows(
     backend, few = density.backend, notable_values(density.backend, draws)
     for values in few:
         require_normalizable(density.at(values))
-    if _is_enumerable(density, len(owners)) and (exact := _from_grid(density, few, draws, owners, rng)):
+    exact = _from_grid(density, few, draws, owners, rng) if _is_enumerable(density, len(owners)) else None
+    if exact := exact or _from_counts(density, few, draws, owners, rng):
         found = exact(np.arange(len(next(iter(draws.values())))))
     else:
         found = _by_chains(density, every, owners, draws, few, rng, progress)
@@ -67,6 +72,24 @@ def _is_enumerable(density: Conditional, rows: int) -> bool:
     states = np.diff(support.limits(width), axis=0)[0] + 1
     few = support.discrete(width).all() and (states <= MAX_CATEGORIES).all()
     return bool(few and states.prod() * prod(density.batch_shape) <= _CHAIN_WORK * width * rows)
+
+
+def _from_counts(
+    density: Conditional, few: list[Values], draws: Arrays, owners: np.ndarray, rng: np.random.Generator
+) -> Function | None:
+    """Exact draws of one count, if a grid lists each state that holds any mass."""
+    if not (density.block.width == 1 and isinstance(density.block.support, Integers)):
+        return None
+    rule = find_rule(density, few, _GRID_ROWS)
+    if rule is None or rule.grid.points.shape[1] > 1:
+        return None
+    points, log_weights = rule.finer.grid
+    held = rule.finer.shares(few).max(1) > _NO_MASS
+    if log_weights[held].any() or held.sum() * prod(density.batch_shape) > _CHAIN_WORK * 4 * len(owners):
+        return None
+    density.backend.plan.note(density.block.label, "drawn from its states' probabilities at each draw")
+    table = _log_densities(density, points[held], draws)
+    return lambda index: np.stack([_choose(points[held], table(i), owners, rng) for i in index])
 
 
 def _by_chains(
@@ -84,7 +107,7 @@ def _by_chains(
     tempered = TemperedChains(density, density.backend, rng)
     settled = tempered.space.rows(tempered.settled)
     near = settled[: len(settled) // 2]  # The other chains came from far out, and under heavy tails are still there.
-    chains = RowChains(every, draws, near[rng.integers(len(near), size=len(owners)), owners], rng)
+    chains = RowChains(density if density.takes_one_row else every, draws, near[rng.integers(len(near), size=len(owners)), owners], rng)
     nodes = around(
         density, near[0] if density.centred else (settled if tempered.separated else near).reshape(-1, near.shape[-1])
     )
@@ -101,18 +124,22 @@ def _to_data(density: Conditional, one: Values) -> Values:
 
 def _log_densities(density: Conditional, points: np.ndarray, draws: Arrays) -> Function:
     """From the numbers of some draws to a table of draws, points and densities."""
-    backend, rows = density.backend, prod(density.batch_shape)
-    x = backend.array(np.broadcast_to(points, (len(points), rows, points.shape[2])))
-    compiled = backend.compile(lambda values: density.at(values).log_density(x))
+    backend, x = density.backend, density.backend.array(points)
+    compiled = backend.compile(lambda values: density.at(values).at_nodes(x))
     return lambda i: backend.numpy(compiled({name: backend.array(values[i]) for name, values in draws.items()}))
 
 
 def _choose(points: np.ndarray, log_weights: np.ndarray, owners: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """An independent draw for each row, among the points of its density."""
-    size, densities = log_weights.shape
-    # Shifting each density's weights by its number lets one search serve them all.
-    cumulative = (softmax(np.nan_to_num(log_weights, nan=-np.inf), 0).cumsum(0) + np.arange(densities)).T.ravel()
-    index = (np.searchsorted(cumulative, owners + rng.random(len(owners))) - size * owners).clip(0, size - 1)
+    weights = np.fmax(log_weights, -np.inf)
+    cumulative = np.exp(weights - weights.max(0)).cumsum(0)
+    marks = rng.random(len(owners)) * cumulative[-1, owners]
+    # A bisection for every row at once.
+    index, high = np.zeros(len(owners), int), np.full(len(owners), len(weights) - 1)
+    for _ in range(len(weights).bit_length()):
+        middle = (index + high) // 2
+        below = cumulative[middle, owners] < marks
+        index, high = np.where(below, middle + 1, index), np.where(below, high, middle)
     return points[index, owners % points.shape[1]]
 
 

@@ -15,12 +15,15 @@ from sm_ppl.tracing.conditional import Conditional
 PILOT_DRAWS = 16  # The posterior draws on which the chains are tuned.
 MIN_MOVED, MAX_DRIFT, MAX_CORRELATION = 0.998, 0.01, 0.03  # Of mixed chains, beyond three Monte Carlo errors.
 MAX_STEPS = 3000
-_CHUNK = 200_000
+_SHARED_ROWS = 256
 _BLOCK, _PILOT_BLOCKS, _STRETCHES = 10, 20, 3
 
 
 class RowChains:
-    """For a density with a batch entry for each row. A pilot on a few draws tunes the chains and gives them starts.
+    """A pilot on a few draws tunes the chains and gives them starts.
+
+    The density has a batch entry for each row, or else one for all. Then a long data set is made of several short
+    ones, which spares tuning each of its rows.
 
     Parameters
     ----------
@@ -30,7 +33,9 @@ class RowChains:
 
     def __init__(self, density: Conditional, draws: Arrays, start: np.ndarray, rng: np.random.Generator) -> None:
         backend, self.draws, self.rng = density.backend, draws, rng
-        self.count, self.rows = len(next(iter(draws.values()))), prod(density.batch_shape)
+        self.count, self.all_rows = len(next(iter(draws.values()))), len(start)
+        self.copies = 1 if density.batch_shape else -(-len(start) // _SHARED_ROWS)
+        self.rows = -(-len(start) // self.copies)
 
         def log_density(x: Array, values: Mapping[str, Array]) -> Array:
             return backend.vmap(lambda rows, one: density.at(one).log_density(rows))(x, values)
@@ -38,10 +43,11 @@ class RowChains:
         self.space = Space(backend, density.block.support, density.block.width)
         self.chains, data = (
             Chains(Target(self.space, self.space.lift(log_density)), rng, _BLOCK),
-            self.space.position(start),
+            self.space.position(start[: self.rows]),
         )
-        self.size = max(-(-self.count // -(-self.count * data.size // _CHUNK)), 4)
-        pilot = rng.integers(self.count, size=min(PILOT_DRAWS, self.size))
+        pieces = -(-self.count * self.copies * data.size // (backend.chunk // 3))
+        self.size = max(-(-self.count // pieces), -(-4 // self.copies))
+        pilot = rng.integers(self.count, size=min(PILOT_DRAWS, self.size * self.copies))
         self._place(pilot, np.broadcast_to(data, (len(pilot), *data.shape)))
         # Columns of few states have nothing to tune.
         if self.space.free or not self.space.enumerable.all():
@@ -53,26 +59,31 @@ class RowChains:
         pilot = [self._step(centre)[0] for _ in range(2 * _PILOT_BLOCKS)]
         settled = np.concatenate(pilot[_PILOT_BLOCKS:])
         for index in self._chunks(progress):
-            chosen = self.rng.integers(len(settled), size=(self.size, self.rows, 1))
+            chosen = self.rng.integers(len(settled), size=(len(index), self.rows, 1))
             self._place(index, np.take_along_axis(settled, chosen, 0))
             if not self._run_until_mixed(centre):
                 return None
             found.append(self.chains.position)
-        return self.space.rows(np.concatenate(found)[: self.count])
+        return self._data_sets(found)
 
     def from_starts(self, starts: Function, progress: Any) -> np.ndarray:
         """The same, where ``starts(index)`` has the right law for those draws. Steps only tell its copies apart."""
         found = []
         for index in self._chunks(progress):
-            self._place(index, self.space.position(starts(index)))
+            start = self.space.position(starts(index[:: self.copies]))[:, np.arange(self.copies * self.rows) % self.all_rows]
+            self._place(index, start.reshape(len(index), self.rows, -1))
             self.chains.run(1, 3 * _BLOCK * self.chains.sweep)
             found.append(self.chains.position)
-        return self.space.rows(np.concatenate(found)[: self.count])
+        return self._data_sets(found)
+
+    def _data_sets(self, found: list[np.ndarray]) -> np.ndarray:
+        positions = np.concatenate(found).reshape(-1, self.copies * self.rows, found[0].shape[-1])
+        return self.space.rows(positions[: self.count, : self.all_rows])
 
     def _chunks(self, progress: Any) -> Iterator[np.ndarray]:
         with progress_bar(progress, "predictive", self.count) as bar:
             for first in range(0, self.count, self.size):
-                yield np.arange(first, first + self.size) % self.count
+                yield np.repeat(np.arange(first, first + self.size) % self.count, self.copies)
                 bar.update(min(self.size, self.count - first))
 
     def _place(self, index: np.ndarray, start: np.ndarray) -> None:

@@ -29,6 +29,8 @@ class Surrogate(ABC):
         Flags any coordinates that the score does not depend on. They may cancel, and leave only rounding.
     is_whole : bool
         Whether `energy` is that of all the rows.
+    least_batch : int
+        How many points are best evaluated together, however dear each is.
     """
 
     function: EstimatingFunction
@@ -38,6 +40,7 @@ class Surrogate(ABC):
     cost: int
     faint = np.zeros(1, bool)
     is_whole = True
+    least_batch = 1
 
     @cached_property
     def program(self) -> Program:

@@ -148,6 +148,8 @@ class Likelihood(Surrogate):
             )
         self._leaves_cost = sum((rule.size + rule.rows) * rule.density.block.width for rule in leaves)
         self.cost = sum(part.cost for part in self.parts) + self._leaves_cost
+        # One pass over a stored table serves many points.
+        self.least_batch = 12 if not leaves and all(part.absorbed for part in self.parts) else 1
         self.is_whole = function.pilot is function or all(part.absorbed for part in self.parts)
         self._shares = [
             1.0 if part.absorbed else float(function.rows[part.place] / part.term.rows) for part in self.parts

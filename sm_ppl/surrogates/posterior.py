@@ -81,7 +81,7 @@ class Posterior:
     @cached_property
     def values(self) -> Function:
         """The potential of each row of a matrix."""
-        return over_points(self.program.backend, self.potential, self.cost)
+        return over_points(self.program.backend, self.potential, self.cost, self.surrogate.least_batch)
 
     def finite(self, starts: list[np.ndarray]) -> list[np.ndarray]:
         """Those of `starts`, and else of the model's own, that an optimizer can use."""

@@ -22,6 +22,9 @@ _MAX_SPREAD, _HARMLESS_SPREAD = 0.5, 0.05
 
 _FIRST_DRAWS, DRAWS = 24, 384
 _PAIRS = 24
+_WORTH_BATCHING = 300_000
+"""The cost past which values without gradients repay a program of their own."""
+
 _LEAST_TERMS = 512
 _LEAST_BY_ROW, _SHARED_OVER_OWN = 48, 100
 """The fewest nodes for an incomplete row, and how many times more a shared normalizer gets."""
@@ -92,18 +95,21 @@ class StandIn:
 
     def holds(self, points: np.ndarray, rng: np.random.Generator) -> bool:
         """Whether importance weights towards the exact posterior leave the moments of its draws as they are."""
-        points, log_weights = rng.permutation(points)[:DRAWS], list[float]()
-        for point in points:
-            log_weights.append(self._value(point) - self.exact.value(point))
-            self.shift = float(np.std(log_weights))
-            if len(log_weights) == _FIRST_DRAWS and not _HARMLESS_SPREAD < self.shift < _MAX_SPREAD:
-                break
+        points = rng.permutation(points)[:DRAWS]
+        self.shift = float(np.std(log_weights := self._log_weights(points[:_FIRST_DRAWS])))
+        if _HARMLESS_SPREAD < self.shift < _MAX_SPREAD and len(points) > _FIRST_DRAWS:
+            self.shift = float(np.std(log_weights := np.r_[log_weights, self._log_weights(points[_FIRST_DRAWS:])]))
         if _HARMLESS_SPREAD < self.shift < _MAX_SPREAD:
             z, weights = (points - points.mean(0)) / points.std(0), softmax(log_weights) - 1 / len(points)
             # The last is what a change in skew does to the ends of a 90% interval.
             changes = [weights @ z, weights @ z**2 / 2, 0.28 * weights @ (z**3 - 3 * z)]
             self.shift = float(np.abs(changes).max())
         return self.shift < MAX_SHIFT
+
+    def _log_weights(self, points: np.ndarray) -> np.ndarray:
+        dear = self.exact.cost > _WORTH_BATCHING and self.exact.surrogate.is_whole
+        exact = self.exact.values(points) if dear else list(map(self.exact.value, points))
+        return np.subtract(list(map(self._value, points)), exact)
 
     def _value(self, point: np.ndarray) -> float:
         offset = point - self.centre

@@ -83,9 +83,10 @@ class Tabulated(Normalized):
     def __init__(self, term: ModelTerm, place: int, rule: Sum, statistics: Statistics) -> None:
         super().__init__(term, place, rule, Components())
         self.statistics, table = statistics, self._table(statistics)
-        usable = (np.abs(table) < HUGE).all(-1)
-        self.slopes = np.where(usable[..., None], table[..., :-1], 0)
+        usable = np.fmax(table.max(-1), -table.min(-1)) < HUGE
         self.base = np.where(usable, table[..., -1] + rule.grid.log_weights.T, -np.inf)
+        self.slopes = np.ascontiguousarray(table[..., :-1])
+        self.slopes[~usable] = 0
         self._arrays = list(map(self.backend.array, (self.slopes, self.base, statistics.origin, self.copies)))
         # A product with a stored matrix is far cheaper than the same numbers from the model.
         self.cost, self.expanded_cost = rule.size * (1 + statistics.family.size // 8), statistics.family.size
@@ -145,7 +146,9 @@ class Tabulated(Normalized):
         return shares, (shares[:, None] @ self.slopes)[:, 0]
 
     def _table(self, statistics: Statistics) -> np.ndarray:
-        return statistics.of(self.rule.grid.points[:, 0])[None] - statistics.mean
+        table = statistics.of(self.rule.grid.points[:, 0])
+        table -= statistics.mean
+        return table[None]
 
     def _by_row(self, means: np.ndarray, sample: Sample) -> np.ndarray:
         return means - (self.statistics.of_rows(sample) - self.statistics.mean)[:, :-1]

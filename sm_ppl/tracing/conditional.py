@@ -63,6 +63,11 @@ class Conditional:
         return every
 
     @property
+    def takes_one_row(self) -> bool:
+        """Whether it is one density, which the model gives for a single row and so for any number of points."""
+        return type(self) is Conditional and not self.batch_shape and prod(self.block.row_shape(self.run)) == 1
+
+    @property
     def like(self) -> Array:
         """An array on the device that the density lives on."""
         return self.block.rows(self.run).x
@@ -250,5 +255,9 @@ def in_chunks(function: Function, points: np.ndarray, cost: int) -> np.ndarray:
     """Apply a function of points, where each needs `cost` numbers. Chunks have one of two sizes, to spare compiling."""
     most = max(1, _CHUNK // cost)
     size = min(most // 32 + 1, 2048) if len(points) < min(most, 32_768) / 2 else min(most, 32_768)
-    chunks = (points[np.arange(first, first + size) % len(points)] for first in range(0, len(points), size))
-    return np.concatenate(list(map(function, chunks)))[: len(points)]
+    found = None
+    for first in range(0, len(points), size):
+        own = function(points[np.arange(first, first + size) % len(points)])
+        found = np.empty((len(points), *own.shape[1:]), own.dtype) if found is None else found
+        found[first : first + size] = own[: len(points) - first]
+    return np.asarray(found)
