@@ -8,6 +8,7 @@ hosts, starting there. ``--both-hosts`` runs it on each.
 
 import gc
 import os
+from importlib import import_module
 from importlib.metadata import version
 from importlib.util import find_spec
 from tempfile import TemporaryDirectory
@@ -40,6 +41,15 @@ CASE = pytest.StashKey[int]()
 
 def pytest_addoption(parser):
     parser.addoption("--both-hosts", action="store_true", help="run the tests of shared code on each host, not on one")
+    parser.addoption("--device", default="cpu", help="where both hosts make their arrays, such as cuda")
+
+
+def pytest_configure(config):
+    """JAX takes a GPU wherever it finds one, and torch never does."""
+    device = config.getoption("--device")
+    os.environ.setdefault("JAX_PLATFORMS", ",".join(dict.fromkeys([device.partition(":")[0], "cpu"])))
+    if device != "cpu" and find_spec("torch"):
+        import_module("torch").set_default_device(device)
 
 
 def pytest_generate_tests(metafunc):

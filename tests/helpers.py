@@ -100,7 +100,7 @@ def no_guide(*args):
 
 
 def numpy(value):
-    return np.asarray(value.detach() if hasattr(value, "detach") else value)
+    return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
 
 
 def draws(idata, name, group="posterior"):

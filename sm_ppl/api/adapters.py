@@ -134,7 +134,7 @@ class Adapters(Verb):
         """
         training = training_of(params or {})
         args, model_kwargs = align_arguments(training.columns, model, args, model_kwargs)
-        with self._host.isolated():
+        with self._host.backend.placed(args), self._host.isolated():
             program = bind_trained(
                 self._host,
                 model,

@@ -52,7 +52,7 @@ class Assessment(Verb):
             With ``value``, ``stderr`` and ``method``.
         """
         density = self._require_score_model(score_model).conditional
-        with self._host.isolated():
+        with self._host.backend.placed(density.like), self._host.isolated():
             value, stderr, method = log_normalizer(density, generator(seed), 0.002)
         value, stderr = (each.reshape(density.batch_shape)[()] for each in (value, stderr))
         return LogNormalizer(value, stderr, method)
@@ -94,7 +94,7 @@ class Assessment(Verb):
                 "LOO assumes the likelihood's own posterior, and this one is not: its attribute plan says why. "
                 "Draw it with sample_posterior(..., refine=True), or use sm.compare."
             )
-        with self._host.isolated():
+        with self._host.backend.placed(args), self._host.isolated():
             selection = Selection(sites, data, support)
             program, structure, draws, absent, _ = bind_draws(
                 self._host, model, idata, args, model_kwargs, params, selection, missing
@@ -155,7 +155,8 @@ class Assessment(Verb):
         if not isinstance(fits, Mapping) or not fits or not all(isinstance(fit, Fit) for fit in fits.values()):
             raise ScoreMatchingError("compare takes a dict of fits by name, such as {'normal': fit, 'quartic': other}.")
         seed, scores, first = int(generator(seed).integers(2**31)), {}, None
-        with self._host.isolated(), progress_bar(progress, "compare", len(fits)) as bar:
+        placed = self._host.backend.placed((args, [fit._arrays for fit in fits.values()]))
+        with placed, self._host.isolated(), progress_bar(progress, "compare", len(fits)) as bar:
             bound = {name: rebind(self._engine("auto"), fit, args, model_kwargs, missing) for name, fit in fits.items()}
             by_likelihood = objective is None and any(each.structure.needs_likelihood for each in bound.values())
             refitted = {name: each.options for name, each in bound.items() if not each.fresh}
@@ -213,7 +214,7 @@ class Assessment(Verb):
                 "parameters. For a network use compare on held-out rows."
             )
         host, origin = self._engine("auto"), fit._origin
-        with host.isolated():
+        with host.backend.placed((args, fit._arrays)), host.isolated():
             program, structure, options, fresh = rebind(host, fit, args, model_kwargs)
             run = program.at(host.backend.array(program.start))
             structure.require_rows("goodness_of_fit", _CHECK_BY_DRAWS)

@@ -151,7 +151,7 @@ class Posteriors(Verb):
         require_count("num_samples", num_samples)
         require_count("num_chains", num_chains)
         host, count = self._host, num_chains * num_samples
-        with host.isolated(), progress_bar(progress, "guide", count) as bar:
+        with host.backend.placed(args), host.isolated(), progress_bar(progress, "guide", count) as bar:
             program = _with_latents(bind_trained(host, model, args, model_kwargs, params, missing=missing))
             structure = find_structure(program, sites, data, support)
             require_room_for(program.probe(0), count)

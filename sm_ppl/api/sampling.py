@@ -75,16 +75,19 @@ class Drawing(Verb):
         if getattr(density.block.support, "has_edge", False):
             settings = replace(settings, target_accept=EDGE_TARGET_ACCEPT)
 
+        def placed() -> Any:
+            return host.backend.placed(network.like if network else density.like)
+
         def draw() -> tuple[Draws, str]:
             if network and (settings.method == "annealed" or not network.has_density):
                 sampler = annealed_langevin if settings.method == "annealed" else plain_langevin
                 return sampler(network, host.backend, settings, generator(seed)), settings.method
-            with host.backend.placed(network.like if network else density.like), host.isolated():
+            with placed(), host.isolated():
                 require_normalizable(density)
                 return sample_density(host, density, settings, generator(seed), auto, network)
 
         def posterior_of(draws: Draws) -> Any:
-            with host.isolated():
+            with placed(), host.isolated():
                 rows = (
                     host.backend.numpy(density.to_data(host.backend.array(draws.positions)))
                     if density.block.frame
@@ -102,7 +105,7 @@ class Drawing(Verb):
             draws, method = host.backend.plan.run(draw)
             posterior = posterior_of(draws)
         if isinstance(score_model, Fitted) and score_model.unchecked:
-            with host.isolated():
+            with placed(), host.isolated():
                 _warn_of_misplaced(density, draws, generator(seed))
         if method != "annealed":  # Its draws are independent.
             posterior.attrs.update(diagnose(posterior, draws.stats["diverging"]))

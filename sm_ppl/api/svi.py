@@ -96,7 +96,7 @@ class ScoreMatchingLossBase:
         """The model whose ELBO this loss is."""
         if self._matched is None or self._matched.program.model != model:
             self.host = for_one_call(self.host)
-            with self.host.isolated():
+            with self.host.backend.placed(args), self.host.isolated():
                 args = args if self.full_args is None else self.full_args
                 given = positional_names(model, len(args))
                 others = {name: value for name, value in kwargs.items() if name not in given}

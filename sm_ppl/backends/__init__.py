@@ -205,6 +205,10 @@ class Backend(ABC):
         """Make new arrays on the device that holds the arrays among `args`."""
         return nullcontext()
 
+    @abstractmethod
+    def noise(self, law: str, shape: tuple[int, ...], seed: int) -> Array:
+        """Standard ``"normal"`` or ``"uniform"`` numbers, made on the default device."""
+
     def feed(self, value: Any) -> Array:
         """`array`, or any cheaper form that a compiled function takes."""
         return self.array(value)

@@ -164,6 +164,9 @@ class Jax(Backend):
             return self.feed(chunk)
         return jax.device_put(chunk, jax.NamedSharding(jax.sharding.Mesh(np.array(devices), "rows"), jax.P("rows")))
 
+    def noise(self, law: str, shape: tuple[int, ...], seed: int) -> Array:
+        return getattr(jax.random, law)(jax.random.key(seed), shape)
+
     def once(self, function: Function, *fixed: Any) -> Any:
         # One program, where an eager call would compile one for each operation.
         return function(*fixed) if self.engine == "eager" else Shared(lambda: function(*fixed), seldom=True)()

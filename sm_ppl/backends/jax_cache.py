@@ -3,11 +3,13 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import compress
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxprs_in_params
+from jax.interpreters.partial_eval import dce_jaxpr_consts
 
 from sm_ppl.backends import Function
 from sm_ppl.backends.jax_disk import disk_cache
@@ -57,30 +59,44 @@ class Shared:
         """Compiled now for such arguments, since other threads have neither this one's settings nor its handlers."""
         bound = self._bind(example)
         assert bound is not None
-        with disk_cache():
-            compiled = bound.executable.lower(bound.constants, *jax.tree.leaves(example)).compile()
+        shapes = map(jax.typeof, compress(jax.tree.leaves(example), bound.inputs))
+        compiled = _compiled(bound.executable, tuple(map(jax.typeof, bound.constants)), tuple(shapes))
         return lambda *args: bound._replace(executable=compiled)(jax.tree.leaves(args))
 
     def _bind(self, args: Any) -> "_Bound | None":
         """None if the function closes over an outer trace."""
-        closed, result = jax.make_jaxpr(self.function, return_shape=True)(*args)
-        if any(isinstance(constant, jax.core.Tracer) for constant in closed.consts):
+        jaxpr, constants, inputs, layout = _pruned(self.function, args)
+        if any(isinstance(constant, jax.core.Tracer) for constant in constants):
             return None
         with jax.core.eval_context():
-            constants = jax.device_put(list(closed.consts))
-        program = _Program(_outline(closed.jaxpr, False), _work(closed.jaxpr) < self.small, closed.jaxpr)
-        return _Bound(_executable(program), constants, jax.tree.structure(result))
+            constants = jax.device_put(constants)
+        program = _Program(_outline(jaxpr, False), _work(jaxpr) < self.small, jaxpr)
+        return _Bound(_executable(program), constants, inputs, layout)
+
+
+def traced_once(function: Function, example: Any) -> Function:
+    """For use inside a loop, where JAX would trace it again and keep all its steps."""
+    jaxpr, constants, inputs, layout = _pruned(function, (example,))
+    return lambda x: jax.tree.unflatten(layout, jax.core.eval_jaxpr(jaxpr, constants, *compress([x], inputs)))
+
+
+def _pruned(function: Function, args: Any) -> tuple[Jaxpr, list[Any], list[bool], Any]:
+    """A model's run makes arrays of its rows' size even where none is read, and they would tell programs apart."""
+    closed, result = jax.make_jaxpr(function, return_shape=True)(*args)
+    jaxpr, used, inputs = dce_jaxpr_consts(closed.jaxpr, [True] * len(closed.out_avals))
+    return jaxpr, list(compress(closed.consts, used)), inputs, jax.tree.structure(result)
 
 
 class _Bound(NamedTuple):
     executable: Any
     constants: list[Any]
+    inputs: list[bool]
     layout: Any
 
     def __call__(self, leaves: list[Any]) -> Any:
         # Outside any trace, since only an outermost program takes options.
         with jax.core.eval_context():
-            return jax.tree.unflatten(self.layout, self.executable(self.constants, *leaves))
+            return jax.tree.unflatten(self.layout, self.executable(self.constants, *compress(leaves, self.inputs)))
 
 
 @dataclass(frozen=True)
@@ -99,6 +115,12 @@ def _executable(program: _Program) -> Function:
     return jax.jit(
         lambda constants, *args: jax.core.eval_jaxpr(program.jaxpr, constants, *args), compiler_options=options
     )
+
+
+@lru_cache(maxsize=64)
+def _compiled(executable: Any, constants: tuple[Any, ...], inputs: tuple[Any, ...]) -> Function:
+    with disk_cache():
+        return executable.lower(list(constants), *inputs).compile()
 
 
 def _work(jaxpr: Jaxpr) -> float:

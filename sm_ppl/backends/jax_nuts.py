@@ -11,7 +11,7 @@ import numpy as np
 from numpyro.infer.hmc import hmc
 
 from sm_ppl.backends import Arrays, Function, Nuts
-from sm_ppl.backends.jax_cache import Shared, on_cpu
+from sm_ppl.backends.jax_cache import Shared, on_cpu, traced_once
 
 _BLOCK = 100
 
@@ -20,9 +20,12 @@ Rounds = Generator[Arrays, None, None]
 
 
 def run_nuts(
-    log_density: Function, start: np.ndarray, settings: Nuts, record: Function, eager: bool = False
+    both: Function, start: np.ndarray, settings: Nuts, record: Function, eager: bool = False
 ) -> dict[str, np.ndarray]:
-    """As `Host.nuts`."""
+    """As `Host.nuts`, where `both` gives the log density and its gradient."""
+    both = both if eager else traced_once(both, start[0])
+    log_density = jax.custom_vjp(lambda x: both(x)[0])
+    log_density.defvjp(lambda x: tuple(both(x)), lambda gradient, seed: (seed * gradient,))
     warmup, draws, target_accept, seed = settings
     initialize, transition = hmc(lambda position: -log_density(position), algo="NUTS")
 

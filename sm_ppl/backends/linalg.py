@@ -68,7 +68,10 @@ def hessian(backend: Backend, function: Function, cost: int) -> Function:
 
 def over_points(backend: Backend, function: Function, cost: int, least: int = 1) -> Function:
     """Map a function over the rows of a NumPy matrix, in batches of one size, where a row needs `cost` numbers."""
-    mapped, size = backend.on_numpy(backend.compile(backend.vmap(function))), min(max(least, backend.chunk // cost), 64)
+    mapped, size = (
+        backend.on_numpy(backend.compile(backend.vmap(function))),
+        min(max(least, backend.chunk // bucket(cost)), 64),
+    )
 
     def call(points: np.ndarray) -> np.ndarray:
         batches = (points[np.arange(first, first + size) % len(points)] for first in range(0, len(points), size))
@@ -79,8 +82,17 @@ def over_points(backend: Backend, function: Function, cost: int, least: int = 1)
 
 def bucket(size: int) -> int:
     """The next of a few sizes in each octave, so that data of about one size shares its compiled programs."""
-    step = 2 ** max(size.bit_length() - 3, 3)
+    step = 2 ** max(size.bit_length() - 3, 2)
     return step * -(-size // step)
+
+
+def padded(array: np.ndarray, fill: float | None = None, axis: int = 0) -> np.ndarray:
+    """With an axis lengthened to a `bucket`, by `fill` or else by repeating its entries."""
+    size = array.shape[axis]
+    found = array.take(np.arange(bucket(size)), axis, mode="wrap")
+    if fill is not None:
+        np.moveaxis(found, axis, 0)[size:] = fill
+    return found
 
 
 def symmetric(matrix: np.ndarray) -> np.ndarray:

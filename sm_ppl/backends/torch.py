@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import array_api_compat.torch as xp
@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflat
 from sm_ppl.backends import Array, Backend, Function, Values
 from sm_ppl.backends.threads import exclusive
 from sm_ppl.backends.torch_degree import degree
+from sm_ppl.backends.torch_devices import placed
 from sm_ppl.backends.torch_dtypes import Promote
 from sm_ppl.backends.torch_flow import Foreign
 from sm_ppl.backends.torch_graph import Traced, first_sentence, trace
@@ -174,8 +175,11 @@ class Torch(Backend):
         return values
 
     def placed(self, args: Any) -> AbstractContextManager[Any]:
-        devices = [leaf.device for leaf in tree_leaves(args) if self.is_array(leaf) and not leaf.is_cpu]
-        return devices[0] if devices else nullcontext()
+        return placed(args)
+
+    def noise(self, law: str, shape: tuple[int, ...], seed: int) -> Array:
+        generator = torch.Generator(torch.get_default_device()).manual_seed(seed)
+        return (torch.randn if law == "normal" else torch.rand)(shape, generator=generator)
 
     def fresh(self, x: Array) -> Array:
         return x.clone()

@@ -88,9 +88,7 @@ def _like(result: Any, example: torch.Tensor) -> Array:
 @_setting()
 def nuts(both: Function, *args: Any) -> dict[str, np.ndarray]:
     """`run_nuts` on a translation that gives a log density and its gradient."""
-    log_density = jax.custom_vjp(lambda x: both(x)[0])
-    log_density.defvjp(lambda x: tuple(both(x)), lambda gradient, seed: (seed * gradient,))
-    return run_nuts(log_density, *args)
+    return run_nuts(both, *args)
 
 
 def looped(module: torch.fx.GraphModule, carried: int, scanned: int) -> Function:

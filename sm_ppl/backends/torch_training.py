@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map
 
 from sm_ppl.backends import Array, Function
 from sm_ppl.backends.threads import exclusive
+from sm_ppl.backends.torch_devices import device_of
 from sm_ppl.backends.torch_dtypes import Promote
 from sm_ppl.backends.training import MAX_NORM, Descent, Module, Weights, learning_rate
 from sm_ppl.errors import ScoreMatchingError
@@ -19,6 +20,7 @@ from sm_ppl.errors import ScoreMatchingError
 def open_module(network: Any) -> Module:
     if not isinstance(network, torch.nn.Module):
         raise ScoreMatchingError(f"The network must be a torch.nn.Module, not {type(network).__name__}.")
+    device_of(list(network.parameters()))
     # Dropout would make the density random, and BatchNorm would tie the rows together.
     module = deepcopy(network).eval()
     # Half precision is too coarse for second derivatives.

@@ -5,12 +5,13 @@ That is Stein's identity, in the form that suits the row's support.
 """
 
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from sm_ppl.backends import Array, Function
-from sm_ppl.backends.linalg import Columns, Spectrum
+from sm_ppl.backends import Array
+from sm_ppl.backends.linalg import Spectrum, over_points
 from sm_ppl.estimation.dependence import Units
 from sm_ppl.estimation.function import EstimatingFunction
 from sm_ppl.estimation.terms import ModelTerm
@@ -77,31 +78,32 @@ def _features(term: ModelTerm, point: np.ndarray, rng: np.random.Generator) -> t
     x, count, noise, _ = term.sample
     angular = backend.array(term.block.support.period(width) > 0)
     spread = backend.array(np.where(term.scales.spread > 0, term.scales.spread, 1.0))
-    centre, phases = backend.array(term.scales.centre), backend.array(rng.uniform(0, 2 * np.pi, _FEATURES))
+    centre, phases = backend.array(term.scales.centre), rng.uniform(0, 2 * np.pi, _FEATURES)
     pitch = np.resize([0.5, 1.0, 2.0], _FEATURES)
-    frequencies = backend.array(rng.standard_normal((2 * width, _FEATURES)) * pitch / np.sqrt(width))
-    sizes = backend.array(1 / (pitch + pitch**2))
+    frequencies = rng.standard_normal((2 * width, _FEATURES)) * pitch / np.sqrt(width)
 
-    def test_functions(x: Array) -> Array:
-        gap = x - centre
-        parts = [xp.where(angular, xp.sin(gap), gap), xp.where(angular, xp.cos(gap), 0.0)]
-        return sizes * xp.cos(xp.concat([part / spread for part in parts], axis=-1) @ frequencies + phases)
+    def of_wave(wave: Array) -> Array:
+        """From a test function's frequencies, phase and size."""
 
-    def losses(amounts: Array, point: Array) -> Array:
-        log_density = term.block.log_density(term.program.at(point))
+        def test_function(x: Array) -> Array:
+            gap = x - centre
+            parts = [xp.where(angular, xp.sin(gap), gap), xp.where(angular, xp.cos(gap), 0.0)]
+            return wave[-1] * xp.cos(xp.concat([part / spread for part in parts], axis=-1) @ wave[:-2] + wave[-2])
 
-        def perturbed(x: Array) -> Array:
-            added = test_functions(x) @ amounts
-            return log_density(x) + (xp.sum(added) if term.block.summed else added)
+        def losses(amount: Array, point: Array) -> Array:
+            log_density = term.block.log_density(term.program.at(point))
 
-        return term.objective.loss(replace(term.frozen(None, term.sample), log_density=perturbed), x, noise)
+            def perturbed(x: Array) -> Array:
+                added = amount * test_function(x)
+                return log_density(x) + (xp.sum(added) if term.block.summed else added)
 
-    def linearized(amounts: Array, point: Array) -> tuple[Function, Array]:
-        def both(a: Array) -> Array:
-            values, pull = backend.vjp(lambda p: losses(a, p), point)
+            return term.objective.loss(replace(term.frozen(None, term.sample), log_density=perturbed), x, noise)
+
+        def both(amount: Array) -> Array:
+            values, pull = backend.vjp(partial(losses, amount), backend.array(point))
             return xp.concat([values, pull(count)])
 
-        return backend.linearize(both, amounts)[::-1]
+        return backend.linearize(both, 0 * wave[-1])[1](xp.ones_like(wave[-1]))
 
-    found = Columns(backend, linearized, len(x) * width * _FEATURES)(np.zeros(_FEATURES), point)[0].T
+    found = over_points(backend, of_wave, len(x) * width**2, 4)(np.c_[frequencies.T, phases, 1 / (pitch + pitch**2)]).T
     return found[: len(x)], found[len(x) :]

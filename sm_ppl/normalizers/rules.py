@@ -9,6 +9,7 @@ from scipy import stats
 from scipy.special import logsumexp, softmax
 
 from sm_ppl.backends import Array, Values
+from sm_ppl.backends.linalg import padded
 from sm_ppl.samplers.tempering import effective_size, resample
 from sm_ppl.supports.grids import Grid
 from sm_ppl.tracing.conditional import Conditional
@@ -114,7 +115,9 @@ class Sum(Rule):
     def __init__(self, density: Conditional, grid: Grid) -> None:
         super().__init__(density)
         self.grid, self.size = grid, len(grid.points) * self.rows
-        self.points, self.log_weights = map(self.backend.array, grid)
+        # Nodes that no covariate is tied to can be padded, so that other data finds its programs compiled.
+        nodes = grid if density.centred else (padded(grid.points), padded(grid.log_weights, -np.inf))
+        self.points, self.log_weights = map(self.backend.array, nodes)
 
     def log_terms(self, density: Conditional) -> Array:
         """Of shape (densities, nodes)."""

@@ -83,7 +83,7 @@ class NumPyro(Host):
         self, log_density: Function, start: np.ndarray, settings: Nuts, record: Function
     ) -> tuple[dict[str, np.ndarray], str]:
         eager = self.backend.engine == "eager"
-        return run_nuts(log_density, start, settings, record, eager), "eager" if eager else "jit"
+        return run_nuts(jax.value_and_grad(log_density), start, settings, record, eager), "eager" if eager else "jit"
 
 
 HOST = NumPyro(Jax())

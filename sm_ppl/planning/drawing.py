@@ -5,7 +5,6 @@ from math import prod
 from typing import Any
 
 import numpy as np
-from scipy.special import softmax
 
 from sm_ppl.backends import Arrays, Function, Values
 from sm_ppl.errors import THIN, ScoreMatchingError
@@ -107,7 +106,9 @@ def _by_chains(
     tempered = TemperedChains(density, density.backend, rng)
     settled = tempered.space.rows(tempered.settled)
     near = settled[: len(settled) // 2]  # The other chains came from far out, and under heavy tails are still there.
-    chains = RowChains(density if density.takes_one_row else every, draws, near[rng.integers(len(near), size=len(owners)), owners], rng)
+    chains = RowChains(
+        density if density.takes_one_row else every, draws, near[rng.integers(len(near), size=len(owners)), owners], rng
+    )
     nodes = around(
         density, near[0] if density.centred else (settled if tempered.separated else near).reshape(-1, near.shape[-1])
     )

@@ -1,11 +1,9 @@
 """Drawing from the likelihood's posterior by the cheapest way that is verified at the draws."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 
 import numpy as np
 
-from sm_ppl.backends import Unsupported
 from sm_ppl.errors import ScoreMatchingError, Unreachable, warn
 from sm_ppl.normalizers.rules import Random
 from sm_ppl.planning.peaks import Peaks

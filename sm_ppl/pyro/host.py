@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_map
 from sm_ppl.backends import Array, Function, Nuts
 from sm_ppl.backends.threads import exclusive
 from sm_ppl.backends.torch import Torch
+from sm_ppl.backends.torch_devices import seeded
 from sm_ppl.backends.torch_dtypes import Promote
 from sm_ppl.backends.torch_loops import stack
 from sm_ppl.densities.unnormalized import permitted
@@ -51,7 +52,7 @@ class Pyro(Host):
         # A PyroModule writes to the store without a param statement. The store's own `scope` would strip the
         # user's params of their `unconstrained`.
         store = pyro.get_param_store()
-        with super().isolated(), _seeded(0), _replaced(store, {name: copy(part) for name, part in vars(store).items()}):
+        with super().isolated(), seeded(0), _replaced(store, {name: copy(part) for name, part in vars(store).items()}):
             yield
 
     def run(self, call: Callable[[], Any], choose: Choose, trees: dict[str, Any], seed: Any = 0) -> dict[str, Site]:
@@ -95,7 +96,7 @@ class Pyro(Host):
         return site.permitting(lambda: site.distribution.expand(batch).sample())
 
     def map_random(self, function: Function, count: int, seed: int, *args: Any) -> Any:
-        with _seeded(seed), torch.no_grad():
+        with seeded(seed), torch.no_grad():
             return stack([function(None, *tree_map(lambda x, i=i: x[i], args)) for i in range(count)])
 
     def nuts(
@@ -117,13 +118,6 @@ def _replaced(owner: Any, attributes: dict[str, Any]) -> Iterator[None]:
     finally:
         for name, value in before.items():
             setattr(owner, name, value)
-
-
-@contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        yield
 
 
 class _Recorder(Messenger):

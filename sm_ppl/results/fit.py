@@ -107,7 +107,7 @@ class Fit:
         origin, numpy = self._origin, self._host.backend.numpy
         header = {name: getattr(self, name) for name in FACTS}
         groups = {"params": self.params, "stderr": self.stderr}
-        with self._host.isolated():
+        with self._host.backend.placed(self._arrays), self._host.isolated():
             if isinstance(origin, Network):
                 training = Training(origin.columns, digests=origin.digests)
                 header |= {"kind": "network fit", "model": origin.describe()}
@@ -125,6 +125,11 @@ class Fit:
             groups["training"] = {"history": self.history.reset_index().to_numpy(float)}
         arrays = {group: {name: numpy(a) for name, a in each.items()} for group, each in groups.items()}
         write(path, header, arrays)
+
+    @property
+    def _arrays(self) -> Any:
+        """Some that are on the device where it was fitted."""
+        return self._origin.like if isinstance(self._origin, Network) else dict(self._origin.run.values)
 
     @property
     def _host(self) -> Host:

@@ -59,7 +59,7 @@ class Origin:
                 f"The sites {listed([block.parts[0].name for block in blocks])} have a density each. Use "
                 "from_model(model, *args, params=fit.params, site=...)."
             )
-        with self.program.host.isolated():
+        with self.program.backend.placed(dict(self.run.values)), self.program.host.isolated():
             run = self.run
             if blocks[0].moves:  # At the estimates its bounds are fixed.
                 run = self.program.holding(run.values).run({})

@@ -16,14 +16,13 @@ STEP_SIZE = 0.5  # As a share of the narrowest standard deviation that the targe
 CURVATURE_QUANTILE = 0.95  # Over the data: a network's few steepest spots should not set every step.
 MAX_DISTANCE = 1e6  # In the data's standard deviations. A chain beyond it has run off.
 _BLOCK = 10
-_CHUNK = 1_000_000
 
 
 def annealed_langevin(network: Network, backend: Backend, settings: Sampling, rng: np.random.Generator) -> Draws:
     """Bring independent particles down through the noise levels (Song and Ermon, 2019), and remove the last noise."""
     sigmas, width, count = network.sigmas, network.block.width, settings.num_chains * settings.num_samples
     require_room(count * width, "Ask for fewer draws.")
-    chains, pieces = _chains(network, backend, rng), -(-count * width // _CHUNK)
+    chains, pieces = _chains(network, backend, rng), -(-count * width // (2 * backend.chunk))
     blocks, size = -(-settings.num_warmup // (_BLOCK * len(sigmas))), -(-count // pieces)
     found: list[np.ndarray] = []
     with (

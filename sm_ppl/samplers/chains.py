@@ -10,6 +10,7 @@ from sm_ppl.backends import Array, Function
 from sm_ppl.errors import ScoreMatchingError, recovering
 from sm_ppl.samplers.adaptation import adapt_root, identity
 from sm_ppl.samplers.kernels import State, Tuning, kernels_for
+from sm_ppl.samplers.noise import noise_source
 from sm_ppl.samplers.space import Target
 
 Record = dict[str, np.ndarray]
@@ -179,7 +180,9 @@ class Chains:
 
     def _advance(self, block: int, gain: float) -> dict[str, Array]:
         steps, shape = self._steps_taken + np.arange(block), (block, *self.state.log_density.shape)
-        noises = [kernel.noise(self.rng, self.space, steps, shape) for kernel in self.kernels]
+        noises = [
+            kernel.noise(noise_source(self.backend, self.rng), self.space, steps, shape) for kernel in self.kernels
+        ]
         if self.kernels not in self._loops:
             self._loops[self.kernels] = self._compile([type(noise) for noise in noises])
         feed = self.backend.feed if self.target.like is None else self.array

@@ -1,7 +1,6 @@
 """A chain for each draw of the parameters and each row."""
 
 from collections.abc import Iterator, Mapping
-from math import prod
 from typing import Any
 
 import numpy as np
@@ -70,7 +69,9 @@ class RowChains:
         """The same, where ``starts(index)`` has the right law for those draws. Steps only tell its copies apart."""
         found = []
         for index in self._chunks(progress):
-            start = self.space.position(starts(index[:: self.copies]))[:, np.arange(self.copies * self.rows) % self.all_rows]
+            start = self.space.position(starts(index[:: self.copies]))[
+                :, np.arange(self.copies * self.rows) % self.all_rows
+            ]
             self._place(index, start.reshape(len(index), self.rows, -1))
             self.chains.run(1, 3 * _BLOCK * self.chains.sweep)
             found.append(self.chains.position)

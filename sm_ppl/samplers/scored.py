@@ -80,7 +80,7 @@ def _state(target: Target, free: Array, discrete: Array) -> ScoredState:
 
 def _draw_noise(rng: np.random.Generator, space: Space, steps: np.ndarray, shape: tuple[int, ...]) -> MalaNoise:
     noise = MalaNoise.draw(rng, space, steps, shape)
-    cut = np.minimum(rng.random(noise.jitter.shape) / SHORT_STEPS, 1)
+    cut = (rng.random(noise.jitter.shape) / SHORT_STEPS).clip(max=1)
     return noise._replace(jitter=noise.jitter * SHORTEST ** (1 - cut))
 
 

@@ -5,7 +5,6 @@ Those are the derivatives of a row's log Z in its natural parameters, so the mod
 
 from collections.abc import Sequence
 from contextlib import suppress
-from copy import copy
 from functools import cached_property
 
 import numpy as np
@@ -13,7 +12,7 @@ from scipy.linalg import lu
 from scipy.special import softmax
 
 from sm_ppl.backends import Array, Function, Unsupported, Values
-from sm_ppl.backends.linalg import Columns, Spectrum
+from sm_ppl.backends.linalg import Columns, Spectrum, padded
 from sm_ppl.estimation.terms import ModelTerm, Sample
 from sm_ppl.normalizers.components import Components
 from sm_ppl.normalizers.quadrature import Compact
@@ -21,7 +20,6 @@ from sm_ppl.normalizers.rules import Rule, Sum
 from sm_ppl.shortcuts import Shortcut
 from sm_ppl.surrogates.base import Surrogate
 from sm_ppl.surrogates.normalized import Normalized
-from sm_ppl.tracing.conditional import some_rows
 from sm_ppl.tracing.program import Program, Run
 from sm_ppl.tracing.regression import Regression
 
@@ -67,8 +65,12 @@ class Cumulants(Normalized):
         )
 
     def expanded(self, run: Run, expansion: tuple[Array, ...]) -> Array:
-        xp, (natural, mean, covariance, *skew) = self.backend.xp, expansion
-        change = self.density.of_run(run).natural.T - natural
+        return self.series(self.density.of_run(run).natural, expansion)
+
+    def series(self, natural: Array, expansion: tuple[Array, ...]) -> Array:
+        """An expansion's value at other natural parameters."""
+        xp, (origin, mean, covariance, *skew) = self.backend.xp, expansion
+        change = natural.T - origin
 
         def contracted(cumulant: Array) -> Array:
             # Term by term, since XLA makes one pass over the rows of that, and not of a sum over a short axis.
@@ -128,10 +130,17 @@ class Expanded(Surrogate):
 
     def __init__(self, parts: Sequence[Cumulants], program: Program, centre: np.ndarray) -> None:
         self.program, self.start, self.cost = program, centre, sum(part.expanded_cost for part in parts)
-        self._parts = [(part, tuple(map(program.backend.array, part.expansion(centre, True)))) for part in parts]
+        self._parts = []
+        for part in parts:
+            # Padded rows let data of about one size share the sampler's program.
+            density = part.density.of_rows(padded(np.arange(part.rule.rows))) or part.density
+            origin, *cumulants = map(program.backend.numpy, part.expansion(centre, True))
+            if density is not part.density:
+                origin, cumulants = padded(origin, axis=-1), [padded(each, 0, -1) for each in cumulants]
+            self._parts.append((part, density, tuple(map(program.backend.array, (origin, *cumulants)))))
 
     def energy(self, run: Run) -> Array:
-        return sum(part.expanded(run, expansion) for part, expansion in self._parts)
+        return sum(part.series(density.at(run.values).natural, expansion) for part, density, expansion in self._parts)
 
 
 class Pivoted(Surrogate):
@@ -165,11 +174,9 @@ class Pivoted(Surrogate):
         basis = Spectrum.of(flat @ flat.T).inverse_root.T @ flat
         pivots = np.argsort(lu(basis.T, p_indices=True)[0])[: len(basis)]
         self._entries, rows = np.divmod(pivots, part.rule.rows)
-        few = some_rows(density.run, part.block, (rows,)) if len(density.batch_shape) == 1 else None
-        if few is None:
+        if (few := density.of_rows(rows)) is None:
             raise Unsupported("the model cannot take some of its rows")
-        self._few, self._density = few, copy(density)
-        self._density.batch_shape = rows.shape
+        self._density = few
         basis = np.linalg.solve(basis[:, pivots], basis).reshape(-1, *origin.shape)
         curved = np.einsum("abr,pbr->par", covariance, basis).reshape(len(basis), -1)
         basis = basis.reshape(curved.shape)
@@ -178,5 +185,5 @@ class Pivoted(Surrogate):
 
     def energy(self, run: Run) -> Array:
         (origin, gradient, hessian), index = self._arrays, np.arange(len(self._entries))
-        change = self._density.of_run(self._few.program.run(run.values)).natural[index, self._entries] - origin
+        change = self._density.at(run.values).natural[index, self._entries] - origin
         return change @ (gradient + hessian @ change / 2)

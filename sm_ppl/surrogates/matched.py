@@ -46,7 +46,9 @@ class Matched(ABC):
         step = Program(host, program.model, arguments, trees=program.trees, gaps=program.gaps)
         run = step.intercepted(self.structure.replaced, held)
         self.observe({name: run.sites[name].value for name in self.structure.replaced})
-        host.library.factor("score_matching", -prod(checked) * self.energy(run))
+        with host.backend.placed(arguments.arrays):
+            energy = self.energy(run)
+        host.library.factor("score_matching", -prod(checked) * energy)
 
     @property
     def plan(self) -> str:

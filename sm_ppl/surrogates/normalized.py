@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from sm_ppl.backends import Array, Function, Values
-from sm_ppl.backends.linalg import Columns
+from sm_ppl.backends.linalg import Columns, padded
 from sm_ppl.estimation.terms import ModelTerm, Sample
 from sm_ppl.normalizers.components import Components
 from sm_ppl.normalizers.rules import Rule, Sum
@@ -35,6 +35,13 @@ class Normalized:
         self.term, self.rule, self.backend, self.block = term, rule, term.backend, term.block
         self.place, self.components = place, components
         self.cost = self.expanded_cost = (rule.size + len(term.sample.x)) * term.block.width
+        self._padded = None
+        # One density takes any number of rows, so data of about one size can share its compiled programs.
+        if rule.size and rule.density.takes_one_row and not (term.block.frame or components.rules):
+            x, count = map(self.backend.numpy, term.sample[:2])
+            self._padded = term.sample._replace(
+                x=self.backend.array(padded(x)), count=self.backend.array(padded(count, 0))
+            )
 
     @cached_property
     def copies(self) -> np.ndarray:
@@ -47,6 +54,7 @@ class Normalized:
         return self.rule.losses(run, sample.x)
 
     def total(self, run: Run, sample: Sample) -> Array:
+        sample = self._padded if sample is self.term.sample and self._padded else sample
         return self.backend.xp.sum(sample.count * self.losses(run, sample))
 
     def expansion(self, point: np.ndarray) -> tuple[Array, ...]:

@@ -7,6 +7,7 @@ import numpy as np
 from scipy.special import logsumexp, softmax
 
 from sm_ppl.backends import Array, Values
+from sm_ppl.backends.linalg import padded
 from sm_ppl.densities.base import Context
 from sm_ppl.estimation.linear import LinearTerm
 from sm_ppl.estimation.reading import Reader
@@ -62,7 +63,7 @@ class Statistics:
 
     def of(self, x: np.ndarray) -> np.ndarray:
         """A row for each point, with its log density at `origin` in the last column."""
-        return in_chunks(self._both, x, self.family.size)
+        return in_chunks(self.term.backend, self._both, x, self.family.size)
 
     def of_rows(self, sample: Sample) -> np.ndarray:
         return self.of(self.term.block.support.project(np, self.term.backend.numpy(sample.x)))
@@ -87,7 +88,10 @@ class Tabulated(Normalized):
         self.base = np.where(usable, table[..., -1] + rule.grid.log_weights.T, -np.inf)
         self.slopes = np.ascontiguousarray(table[..., :-1])
         self.slopes[~usable] = 0
-        self._arrays = list(map(self.backend.array, (self.slopes, self.base, statistics.origin, self.copies)))
+        # Only a small table takes less time than its program does to compile.
+        small = rule.rows == 1 and self.slopes.size < self.backend.chunk
+        arrays = (padded(self.slopes, 0, 1), padded(self.base, -np.inf, 1)) if small else (self.slopes, self.base)
+        self._arrays = list(map(self.backend.array, (*arrays, statistics.origin, self.copies)))
         # A product with a stored matrix is far cheaper than the same numbers from the model.
         self.cost, self.expanded_cost = rule.size * (1 + statistics.family.size // 8), statistics.family.size
 

@@ -9,15 +9,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from sm_ppl.backends import Array, Function, Values
+from sm_ppl.backends import Array, Backend, Function, Values
+from sm_ppl.backends.linalg import bucket
 from sm_ppl.densities.base import Context, Density
 from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.shortcuts import Shortcut, agree
 from sm_ppl.tracing.blocks import Block
 from sm_ppl.tracing.program import Run
-
-_CHUNK = 300_000
-"""About the most numbers in a chunk of points."""
 
 
 class Conditional:
@@ -142,7 +140,7 @@ class Conditional:
         def of_chunk(x: np.ndarray) -> np.ndarray:
             return backend.numpy(self._compiled(dict(values), backend.feed(np.repeat(x, rows // x.shape[1], 1))))
 
-        return in_chunks(of_chunk, points, rows * self.block.width)
+        return in_chunks(backend, of_chunk, points, rows * self.block.width)
 
     @cached_property
     def _compiled(self) -> Function:
@@ -251,9 +249,9 @@ def _is_lone_site(run: Run, block: Block) -> bool:
     )
 
 
-def in_chunks(function: Function, points: np.ndarray, cost: int) -> np.ndarray:
+def in_chunks(backend: Backend, function: Function, points: np.ndarray, cost: int) -> np.ndarray:
     """Apply a function of points, where each needs `cost` numbers. Chunks have one of two sizes, to spare compiling."""
-    most = max(1, _CHUNK // cost)
+    most = max(1, backend.chunk // 2 // bucket(cost))
     size = min(most // 32 + 1, 2048) if len(points) < min(most, 32_768) / 2 else min(most, 32_768)
     found = None
     for first in range(0, len(points), size):

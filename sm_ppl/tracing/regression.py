@@ -6,8 +6,8 @@ from math import prod
 import numpy as np
 
 from sm_ppl.backends import Array, Function, Values
-from sm_ppl.shortcuts import Shortcut
-from sm_ppl.tracing.conditional import Conditional, in_chunks
+from sm_ppl.shortcuts import Shortcut, agree
+from sm_ppl.tracing.conditional import Conditional, in_chunks, some_rows
 from sm_ppl.tracing.densities import declared_family
 
 MAX_STATISTICS = 16
@@ -49,12 +49,21 @@ class Regression(Conditional):
         natural = self.backend.array(self.run.sites[self.block.parts[0].name].base.natural)
         return self.backend.xp.broadcast_to(natural, (*self.batch_shape, self.size)).reshape(-1, self.size)
 
+    def of_rows(self, rows: np.ndarray) -> "Regression | None":
+        """For the `natural` parameters of those rows, if the model gives them the same ones without the others."""
+        run = some_rows(self.run, self.block, (rows,)) if len(self.batch_shape) == 1 else None
+        if run is None:
+            return None
+        few, numpy = self.of_run(run), self.backend.numpy
+        few.batch_shape = rows.shape
+        return few if agree(numpy(few.natural), numpy(self.natural)[rows]) else None
+
     def natural_at(self, values: Values) -> np.ndarray:
         return self.backend.numpy(self._natural(dict(values)))
 
     def statistics(self, points: np.ndarray) -> np.ndarray:
         """Of points of any leading shape, with the log of the base measure as a last one."""
-        flat = in_chunks(self._statistics, points.reshape(-1, self.block.width), self.size)
+        flat = in_chunks(self.backend, self._statistics, points.reshape(-1, self.block.width), self.size)
         return flat.reshape(*points.shape[:-1], -1)
 
     @cached_property

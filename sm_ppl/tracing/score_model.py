@@ -208,7 +208,7 @@ class Fitted(ScoreModel):
             raise ScoreMatchingError(
                 f"{self._block.label} has an atom at zero, and so no density. Use sample_predictive."
             )
-        with self.host.isolated():
+        with self.host.backend.placed(dict(self._run.values)), self.host.isolated():
             return Conditional(self._run, self._block)
 
     def __call__(self, x: Any) -> None:
