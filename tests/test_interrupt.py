@@ -32,7 +32,7 @@ def interrupt(monkeypatch):
 @pytest.mark.parametrize("method", ["nuts", "mala"])
 def test_draws_are_recovered(lib, rng, interrupt, method):
     x = rng.normal(3, 1, 200)
-    interrupt(method, 700)
+    interrupt(method, 700 * (4 if method == "nuts" else 1))  # The bar of NUTS counts each chain's steps.
     with pytest.raises(Interrupted) as stop:
         lib.sm.sample_posterior(lib.with_priors, x, method=method, num_samples=50_000, progress=True)
     loc = draws(stop.value.partial, "loc")

@@ -100,3 +100,26 @@ def test_the_ordinary_elbo_is_refused(lib, rng):
     guide = lib.guides.AutoNormal(lib.with_priors)
     with pytest.raises(ValueError, match="score_matched"):
         lib.svi(lib.with_priors, guide, lib.infer.Trace_ELBO(), lib.array(rng.normal(size=20)), steps=1)
+
+
+def test_a_compiled_step_has_the_closed_forms_gradient_and_follows_the_models_python_state(rng):
+    pytest.importorskip("pyro")
+    lib, state, runs = Library("pyro"), {"factor": 1.0}, []
+
+    def model(x):
+        runs.append(None)
+        t = lib.param("t", [1.0, 2.0, 0.5]) * state["factor"]
+        lib.observe(lib.sm.Unnormalized(lambda y: -(t * y**2).sum(-1) / 2, event_shape=3), x)
+
+    loss = lib.sm.ScoreMatchingLoss(lib.sm.Exact(None))
+    for step in range(20):
+        state["factor"], x = 1.0 if step < 17 else 1.01, rng.normal(size=(50, 3))
+        runs.clear()
+        value, t = loss.loss_and_grads(model, no_guide, lib.array(x)), lib.host.param("t").unconstrained()
+        precision, squares = state["factor"] * numpy(t), (x * x).sum(0)
+        assert_close(value, (precision**2 * squares / 2 - 50 * precision).sum(), 1e-4, 1e-4)
+        assert_close(t.grad, state["factor"] * (precision * squares - 50), 1e-4, 1e-4)
+        t.grad = None
+        if step == 16:
+            assert len(runs) == 1 and "graph: verified" in loss.plan and "Laplacian: proved" in loss.plan
+    assert "changes between steps" in loss.plan

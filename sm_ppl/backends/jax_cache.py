@@ -160,7 +160,7 @@ def _outline(value: Any, with_constants: bool = True) -> Hashable:
             for step in jaxpr.eqns
         )
         constants = list(getattr(value, "consts", ())) if with_constants else ()
-        return inputs, steps, tuple(map(name, jaxpr.outvars)), _outline(constants)
+        return len(jaxpr.constvars), inputs, steps, tuple(map(name, jaxpr.outvars)), _outline(constants)
     if isinstance(value, dict):
         return tuple((name, _outline(item)) for name, item in value.items() if name not in _RULES)
     if isinstance(value, tuple | list):

@@ -47,9 +47,9 @@ class Posterior:
         self.structure, self.surrogate, self.jacobian = structure, surrogate, jacobian
         self.program, backend = surrogate.program, surrogate.program.backend
         self.cost = surrogate.cost + len(self.program.start)
-        both = backend.on_numpy(backend.compile(backend.value_and_grad(self.potential)))
+        self._both = backend.on_numpy(backend.compile(backend.value_and_grad(self.potential)))
         # A point's value is often asked for again, or its gradient next.
-        self._both = lru_cache(_REMEMBERED)(lambda key: both(np.frombuffer(key).copy()))
+        self._remembered = lru_cache(_REMEMBERED)(lambda key: self._both(np.frombuffer(key).copy()))
         expanded = hessian(backend, self.potential, surrogate.expanded_cost + len(self.program.start))
         self._hessian, self._last = lambda point: expanded(point, surrogate.expansion(point)), (b"", np.zeros(0))
         self._rounding = ROUNDING * surrogate.faint * (sum(surrogate.function.rows) if surrogate.faint.any() else 0)
@@ -63,7 +63,7 @@ class Posterior:
 
     def both(self, point: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The potential and its gradient."""
-        value, gradient = self._both(np.asarray(point, float).tobytes())
+        value, gradient = self._remembered(np.asarray(point, float).tobytes())
         return value, np.where(np.abs(gradient) < self._rounding, 0, gradient)
 
     def hessian(self, point: np.ndarray) -> np.ndarray:
