@@ -107,3 +107,13 @@ def test_a_hierarchy_on_many_rows_is_sampled_through_a_few(one, rng):
     axes = [np.log(rate) + np.linspace(-0.12, 0.12, 50) for rate in (2, 3)]
     # The prior moves the effects by about a fiftieth of their standard deviation.
     assert_moments(effects, *grid_moments(lambda *t: (cells * count_logs(np.array(t), 1)).sum(), *axes), 0.05)
+
+
+def test_a_subclass_with_another_base_measure_loses_the_structure(one):
+    class Tilted(one.sm.Ising):
+        def __init__(self, field, coupling):
+            super().__init__(field, coupling)
+            self.log_base = lambda x: 3 * x[..., 0]
+
+    x = one.array([[1, 1], [1, 0]])
+    assert_close(Tilted(one.array([1, 2]), one.array([4])).log_density(x), [10, 4])

@@ -217,7 +217,7 @@ class ExponentialFamilyBase(UnnormalizedBase):
         The shape of one row.
     """
 
-    pairwise: Pairwise | None = None  # The same density, where a ready-made family has that structure.
+    _pairwise: Pairwise | None = None
 
     def __init__(
         self,
@@ -233,6 +233,11 @@ class ExponentialFamilyBase(UnnormalizedBase):
         super().__init__(
             self._own_density, support=support, event_shape=event_shape, batch_shape=self.natural.shape[:-1]
         )
+
+    @property
+    def pairwise(self) -> Pairwise | None:
+        """The structure of a ready-made family, which a user's subclass may not have kept."""
+        return self._pairwise if type(self).__module__.startswith("sm_ppl.") else None
 
     def _own_density(self, x: Array) -> Array:
         return self.log_density_at(x, self.natural)

@@ -24,7 +24,7 @@ class Ising(Family):
         size = self._size(field)
         parameters = {"field": (field, (size,)), "coupling": (coupling, (size * (size - 1) // 2,))}
         self._declare(lambda x: [x, products(x, False)], Integers(0, 1), size, **parameters)
-        self.pairwise = Pairwise(lambda x: [x], lambda x: [x], 1.0, places_of(size, 1, False))
+        self._pairwise = Pairwise(lambda x: [x], lambda x: [x], 1.0, places_of(size, 1, False))
 
 
 class Potts(Family):
@@ -54,4 +54,4 @@ class Potts(Family):
         def indicators(x: Array) -> list[Array]:
             return [backend.xp.astype(x == level, x.dtype) for level in range(last + 1)]
 
-        self.pairwise = Pairwise(lambda x: indicators(x)[1:], indicators, 1.0, places_of(size, last, False))
+        self._pairwise = Pairwise(lambda x: indicators(x)[1:], indicators, 1.0, places_of(size, last, False))

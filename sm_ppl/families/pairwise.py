@@ -51,7 +51,7 @@ class PairwisePower(Family):
             own, paired = power_statistics(self.backend.xp, x, a, b)
             return [own, -paired * paired]
 
-        self.pairwise = Pairwise(
+        self._pairwise = Pairwise(
             single, lambda x: [power_statistics(self.backend.xp, x, a, b)[1]], -2.0, places_of(size, 1, True)
         )
 

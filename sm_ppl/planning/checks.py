@@ -231,7 +231,7 @@ class Checks:
                 "write the series as a MarkovField."
             )
         if block.is_partly_masked(run):
-            refilled = np.where(backend.numpy(block.kept(run)), self.x, block.support.near(backend, self.x, rng))
+            refilled = np.where(backend.numpy(block.kept(run)), self.x, block.support.other(backend, self.x, rng))
             if moves(refilled, self.count > 0):
                 raise ScoreMatchingError(
                     f"{block.label} has rows with some entries masked, whose loss still reads those entries. A "

@@ -87,7 +87,7 @@ def _nuts(
         return xp.sum(target.log_density(origin + multiply(xp, factor, xp.reshape(z, centre.shape)), None, ()))
 
     def so_far() -> np.ndarray | None:
-        """The finished chains, or else what there is of the first."""
+        """The chains that have come as far as the first."""
         chains = [np.concatenate(blocks)[settings.num_warmup :] for blocks in found if blocks]
         if not (chains := [chain for chain in chains if len(chain) == len(chains[0]) > 0]):
             return None

@@ -122,6 +122,12 @@ class Support(ABC):
         moved = backend.numpy(self.from_free(backend, backend.array(moved))[0])
         return np.where(self.contains(backend, moved)[..., None], moved, x)
 
+    def other(self, backend: Backend, x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """`near`, where no discrete entry is left as it was by chance."""
+        moved, upper = self.near(backend, x, rng), self.limits(x.shape[-1])[1]
+        stepped = np.where((moved == x) & self.discrete(x.shape[-1]), np.where(x < upper, x + 1, x - 1), moved)
+        return np.where(self.contains(backend, stepped)[..., None], stepped, moved)
+
     def to_free(self, x: np.ndarray) -> np.ndarray:
         """The coordinates that samplers move in. There may be more or fewer of them than columns."""
         return x

@@ -36,7 +36,7 @@ class Direct(Matched):
         require_hosts_coordinates(program)
         self.terms, self.weight = terms, weight
         self.check: Function = lambda run: 1
-        self._step, self._last = program.backend.step(self._compiled), program
+        self._step, self._current = program.backend.step(self._compiled), program
         self._forward = list(map(_suits_forward, terms))
         if any(self._forward):
             program.backend.plan.note(Shortcut.LAPLACIAN, "proved at each step, by a rule for each operation")
@@ -44,7 +44,8 @@ class Direct(Matched):
     def energy(self, run: Run) -> Array:
         host, backend, blocks = self.program.host, self.program.backend, self.structure.blocks
         with host.unvalidated():
-            samples = []
+            # Only a run of our own marks missing cells.
+            run, samples = run if self.program.gaps is None else run.program.run(run.values), []
             for block, term in zip(blocks, self.terms, strict=True):
                 x, count = block.rows(run)
                 if not (backend.is_traced(x) or backend.is_traced(count)):
@@ -71,10 +72,15 @@ class Direct(Matched):
 
     def _by_graph(self, run: Run, samples: list[Sample]) -> tuple[Array, list[Array]] | None:
         """A graph has frozen whatever Python state the model reads, so each step compares their log densities."""
-        backend, self._last = self.program.backend, run.program
+        backend = self.program.backend
         if not backend.plan.allows(Shortcut.TRACE) or any(term.objective.calls_user for term in self.terms):
             return None
-        if not (found := self._step(run.values, run.program.arguments.arrays, samples)):
+        self._current = run.program
+        try:
+            found = self._step(run.values, run.program.arguments.arrays, samples)
+        finally:
+            self._current = self.program
+        if not found:
             return None
         total, (losses, frozen) = found
         for fast, plain in zip(frozen, backend.constant(self._log_densities, run, samples), strict=True):
@@ -85,7 +91,7 @@ class Direct(Matched):
         return total, losses
 
     def _compiled(self, values: Values, arrays: Values, samples: list[Sample]) -> tuple[Array, tuple[list[Array], ...]]:
-        run = self._last.with_arrays(arrays).run(values)
+        run = self._current.with_arrays(arrays).run(values)
         total, losses = self._total(run, samples)
         return total, (losses, self._log_densities(run, samples))
 

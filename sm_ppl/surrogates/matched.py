@@ -45,7 +45,7 @@ class Matched(ABC):
         held = {name: host.backend.array(host.backend.numpy(value)) for name, value in self.held.items()}
         step = Program(host, program.model, arguments, trees=program.trees, gaps=program.gaps)
         run = step.intercepted(self.structure.replaced, held)
-        self.observe({name: run.sites[name].value for name in self.structure.replaced})
+        self.observe({name: run.sites[name].value for name in self.structure.replaced & run.sites.keys()})
         with host.backend.placed(arguments.arrays):
             energy = self.energy(run)
         host.library.factor("score_matching", -prod(checked) * energy)

@@ -153,7 +153,8 @@ class Conditional:
         backend, block, rng = self.backend, self.block, np.random.default_rng(0)
         compiled, order = self._shared_and_own, rng.permutation(len(self.points))
         counted = backend.numpy(block.rows(self.whole).count)[order] > 0
-        others = block.support.near(backend, self.points[np.linspace(0, len(order) - 1, 4).astype(int)], rng)
+        some = self.points[np.linspace(0, len(order) - 1, 4).astype(int)]
+        others = [*block.support.near(backend, some[1:], rng), *block.support.other(backend, some[:1], rng)]
         tables = [backend.array(np.broadcast_to(x, self.points.shape)) for x in (*others, self.points)]
         for each in values:
             found = np.array([list(map(backend.numpy, compiled(dict(each), x, backend.array(order)))) for x in tables])

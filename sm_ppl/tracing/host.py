@@ -71,7 +71,8 @@ class Host(ABC):
     ) -> tuple[dict[str, Array], dict[str, Site]]:
         """Run a model under the outer handlers, which do not see `hide` or `held`.
 
-        They see no density for an unnormalized latent site. Returns the values of all sites.
+        They see no density for an unnormalized latent site. Returns the values of all sites, and the
+        sites that are hidden or unnormalized.
         """
 
     @abstractmethod

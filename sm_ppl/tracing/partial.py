@@ -116,7 +116,7 @@ def _require_unread(run: Run, block: Block, gaps: np.ndarray) -> None:
     """No other site may depend on a missing cell, and the block's own may not take one for a covariate."""
     program, backend = run.program, run.program.backend
     x, found = backend.numpy(block.to_data(run, block.rows(run).x)[0]), []
-    for table in (x, np.where(gaps, block.support.near(backend, x, np.random.default_rng(0)), x)):
+    for table in (x, np.where(gaps, block.support.other(backend, x, np.random.default_rng(0)), x)):
         values = block.split(backend.array(table), block.row_shape(run))
         data = {part.name: values[part.name] for part in block.parts if part.is_site}
         moved = program.run(

@@ -158,8 +158,6 @@ class Program:
         """Run under the caller's own handlers, which choose the values. They do not see `hide` or `held`."""
         values, sites = self.host.intercept(lambda: self.arguments.call(self.model), hide, held, self.trees)
         values = {name: value for name, value in values.items() if name not in hide}
-        if self.gaps is not None:
-            return self.run(values)
         for site in sites.values():
             site.value = self._value(site, {}) if site.kind == "observed" else site.value
         return Run(self, values, sites)

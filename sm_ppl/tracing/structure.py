@@ -170,7 +170,7 @@ def _require_unread(run: Run, blocks: tuple[Block, ...]) -> None:
     for block in [block for block in blocks if block.marginal]:
         part, shape = block.parts[0], run.sites[block.parts[0].name].value.shape
         x, gaps = np.asarray(block.filled), block.gaps(run)
-        other = np.where(gaps, block.support.near(run.program.backend, x, np.random.default_rng(0)), x)
+        other = np.where(gaps, block.support.other(run.program.backend, x, np.random.default_rng(0)), x)
         values = [run.program.backend.array(each.reshape(shape)) for each in (x, other)]
         ours, theirs = [
             run.program.run(run.values, {part.name: v}, part.argument and {part.argument: v}) for v in values
