@@ -24,7 +24,7 @@ class Row(NamedTuple):
     workload: str
     work: str
     peer: str
-    target: float | None
+    target: float
     hosts: tuple[str, ...] = tuple(HOSTS)
     runs: int = 1
     peer_host: str | None = None
@@ -85,7 +85,9 @@ def lines_of(row, hosts):
         unit = ours["unit"]
         ratio = (ours["value"] / theirs["value"]) ** (1 if unit == "ESS/s" else -1)
         figures = [f"{significant(each['value'])} {unit}" for each in (ours, theirs)]
-        verdict = f"{row.target}x{', missed' * (ratio < row.target)}"
+        # The targets for networks in SVI are against torchebm, which NumPyro's users cannot pick.
+        targeted = row.peer != SVI or host == "pyro"
+        verdict = f"{row.target}x{', missed' * (ratio < row.target)}" * targeted
         yield f"| {' | '.join([row.work, HOSTS[host], row.peer, *figures, f'{ratio:.3g}x', verdict])} |"
 
 

@@ -6,8 +6,9 @@ otherwise take a pass for each parameter.
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import product
+from operator import add
 
 import numpy as np
 
@@ -39,27 +40,19 @@ class ByColumn:
             coefficients
         )
         # Rows go on the last axis, where picking a column copies a run of memory.
-        table = xp.concat([each.T for each in (*slopes, *structure.paired(x))] + [xp.ones_like(sample.count)[None]])
-        gradients: Array = sum(
-            weights * take(table, left, 0) * take(table, right, 0) for weights, left, right in self._products(table)
-        )
+        left, paired = xp.concat([each.T for each in slopes]), [structure.weight * each.T for each in structure.paired(x)]
+        right = xp.concat([*paired, xp.ones_like(sample.count)[None] / (2 * len(paired))])
+        gradients: Array = reduce(add, (take(left, a, 0) * take(right, b, 0) for a, b in self._factors(len(right) - 1)))
         return gradients.T
 
-    def _products(self, table: Array) -> Iterator[tuple[Array, np.ndarray, np.ndarray]]:
-        """A parameter's gradient is a sum of products of two rows of `table`, which has ones in its last."""
+    def _factors(self, paired: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """A coupling has a slope times a statistic from each end. Any other parameter has an equal share in each."""
         structure, columns = self.structure, self.structure.places.shape[1]
         (i, j), singles = np.triu_indices(columns, 1), structure.singles * columns
-        order = np.argsort(
-            np.r_[structure.places[: structure.singles].ravel(), structure.places[structure.singles + i, j]]
-        )
-        paired = (len(table) - 1 - singles) // 2
-        for number, (first, (a, b)) in enumerate(product(range(0, paired, columns), [(i, j), (j, i)])):
-            weights = np.r_[np.full(singles, float(not number)), np.full(len(a), structure.weight)]
-            left, right = (
-                np.r_[:singles, singles + first + a],
-                np.r_[[len(table) - 1] * singles, singles + paired + first + b],
-            )
-            yield self.backend.array(weights[order, None]), left[order], right[order]
+        places = np.r_[structure.places[: structure.singles].ravel(), structure.places[structure.singles + i, j]]
+        for first, (a, b) in product(range(0, paired, columns), [(i, j), (j, i)]):
+            left, right = np.r_[:singles, singles + first + a], np.r_[np.full(singles, paired), first + b]
+            yield left[np.argsort(places)], right[np.argsort(places)]
 
     def _frozen(self, coefficients: list[Array], sample: Sample) -> Frozen:
         frozen = self.term.frozen(None, sample)

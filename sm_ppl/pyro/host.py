@@ -12,6 +12,7 @@ import torch
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.subsample_messenger import SubsampleMessenger
 from pyro.poutine.util import site_is_subsample
+from threadpoolctl import ThreadpoolController
 from torch.utils._pytree import tree_map
 
 from sm_ppl.backends import Array, Function, Nuts
@@ -31,6 +32,9 @@ from sm_ppl.tracing.site import Plate, Site
 
 _LATE = "late params"
 _LOCAL = "params that modules keep to themselves"
+_NUMPYS_BLAS = ThreadpoolController().select(prefix="libscipy_openblas")
+"""Its idle threads spin, as do torch's, so that two pools slow each other by more than a second one gains."""
+
 _subsample = SubsampleMessenger._subsample
 
 
@@ -52,7 +56,12 @@ class Pyro(Host):
         # A PyroModule writes to the store without a param statement. The store's own `scope` would strip the
         # user's params of their `unconstrained`.
         store = pyro.get_param_store()
-        with super().isolated(), seeded(0), _replaced(store, {name: copy(part) for name, part in vars(store).items()}):
+        with (
+            super().isolated(),
+            seeded(0),
+            _replaced(store, {name: copy(part) for name, part in vars(store).items()}),
+            _NUMPYS_BLAS.limit(limits=1),
+        ):
             yield
 
     def run(self, call: Callable[[], Any], choose: Choose, trees: dict[str, Any], seed: Any = 0) -> dict[str, Site]:
