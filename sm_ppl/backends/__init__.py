@@ -28,10 +28,20 @@ class Unsupported(Exception):
 
 
 class Nuts(NamedTuple):
+    """`most_steps` is the usual length of a trajectory in the warm-up past which a sampler may raise `Slow`."""
+
     warmup: int
     draws: int
     target_accept: float
     seed: int
+    most_steps: float = np.inf
+
+
+class Slow(Exception):
+    """NUTS gave up its warm-up for a better preconditioner. `steps` is the usual length of its trajectories."""
+
+    def __init__(self, steps: float) -> None:
+        self.steps = steps
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,12 @@ import jax
 import numpy as np
 from numpyro.infer.hmc import hmc
 
-from sm_ppl.backends import Arrays, Function, Nuts
+from sm_ppl.backends import Arrays, Function, Nuts, Slow
 from sm_ppl.backends.jax_cache import Shared, on_cpu, traced_once
 
 _BLOCK = 100
+_PATIENCE = {0: 4, _BLOCK: 1}
+"""By a block's first step, how many times too long its trajectories may be. The first block shows only a gross case."""
 
 Rounds = Generator[Arrays, None, None]
 """The records of each next block of steps, with the chains on the first axis."""
@@ -26,7 +28,7 @@ def run_nuts(
     both = both if eager else traced_once(both, start[0])
     log_density = jax.custom_vjp(lambda x: both(x)[0])
     log_density.defvjp(lambda x: tuple(both(x)), lambda gradient, seed: (seed * gradient,))
-    warmup, draws, target_accept, seed = settings
+    warmup, draws, target_accept, seed, most_steps = settings
     initialize, transition = hmc(lambda position: -log_density(position), algo="NUTS")
 
     def first_state(position: Any, seed: Any) -> Any:
@@ -64,6 +66,9 @@ def run_nuts(
             blocks.append({name: values[:, : warmup + draws - done] for name, values in next(rounds).items()})
             for chain, positions in enumerate(blocks[-1].pop("position")):
                 record(chain, positions)
+            steps = float(np.median(blocks[-1]["n_steps"]))
+            if done + _BLOCK < warmup and steps > most_steps * _PATIENCE.get(done, np.inf):
+                raise Slow(steps)
     stats = {name: np.concatenate([block[name] for block in blocks], 1)[:, warmup:] for name in blocks[0]}
     return stats | {"tree_depth": np.log2(stats["n_steps"]).astype(int) + 1}
 

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sm_ppl.backends import Array, Function, Nuts
+from sm_ppl.backends import Array, Function, Nuts, Slow
+from sm_ppl.backends.linalg import over_points
 from sm_ppl.errors import ScoreMatchingError, recovering, require_count, require_room
 from sm_ppl.progress import progress_bar
-from sm_ppl.samplers.adaptation import inverse, multiply
+from sm_ppl.samplers.adaptation import adapt_root, inverse, multiply
 from sm_ppl.samplers.chains import PILOT_SWEEPS, Chains, Draws
 from sm_ppl.samplers.kernels import UNADJUSTED, kernels_for
 from sm_ppl.samplers.space import Space, Target
@@ -15,6 +16,8 @@ from sm_ppl.supports import Support
 from sm_ppl.tracing.host import Host
 
 UNADJUSTED_ACCEPTANCE = 0.95  # Steps that MALA would almost always accept keep the unadjusted bias small.
+_RETUNINGS = 3
+_SETTLING = 30  # The steps of a warm-up in which chains find the bulk.
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ def run_chains(
             # The hosts' own adaptation is diagonal and assumes scales near one.
             chains.warm_up(PILOT_SWEEPS)
             start, root = chains.position, chains.root
-        draws = _nuts(host, target, start, root, settings, rng)
+        draws = _retuned_nuts(host, target, start, root, settings, rng)
     else:
         if root is not None:
             chains.precondition(root)
@@ -75,13 +78,44 @@ def run_chains(
     return draws
 
 
-def _nuts(
+def _retuned_nuts(
     host: Host, target: Target, start: np.ndarray, root: np.ndarray, settings: Sampling, rng: np.random.Generator
 ) -> Draws:
-    """The host's NUTS (Hoffman and Gelman, 2014), in the coordinates that `root` whitens."""
+    """Where trajectories are long, as in a hierarchy, the warm-up so far gives a better `root` and starts again."""
+    backend, width, found = host.backend, start.shape[-1], list[list[np.ndarray]]()
+    # On a Gaussian their length grows as the fourth root of the dimension.
+    most_steps, before = 8 + 6 * width**0.25 if root.shape == (1, width, width) else np.inf, np.inf
+    scores = over_points(backend, backend.grad(lambda x: target.log_density(x[None, None], None, ())), backend.chunk // 8)
+    for _ in range(_RETUNINGS):
+        try:
+            return _nuts(host, target, start, root, settings, rng, found, most_steps)
+        except Slow as slow:
+            whitened = np.stack(list(map(np.concatenate, found)), 1)[_SETTLING:]
+            window = start[0] + whitened[:, :, None] @ root[0].T
+            root, start = adapt_root(root, window, scores(window.reshape(-1, width)).reshape(window.shape)), window[-1]
+            if slow.steps > before / 2:  # The last one gained little, so the length is the posterior's own.
+                break
+            before = slow.steps
+    return _nuts(host, target, start, root, settings, rng, found, np.inf)
+
+
+def _nuts(
+    host: Host,
+    target: Target,
+    start: np.ndarray,
+    root: np.ndarray,
+    settings: Sampling,
+    rng: np.random.Generator,
+    found: list[list[np.ndarray]],
+    most_steps: float,
+) -> Draws:
+    """The host's NUTS (Hoffman and Gelman, 2014), in the coordinates that `root` whitens around the first start.
+
+    `found` receives each chain's blocks of those.
+    """
     xp, centre = host.backend.xp, start[:1]
     origin, factor = host.backend.array(centre), host.backend.array(root)
-    found: list[list[np.ndarray]] = [[] for _ in start]
+    found[:] = [[] for _ in start]
 
     def whitened(z: Array) -> Array:
         return xp.sum(target.log_density(origin + multiply(xp, factor, xp.reshape(z, centre.shape)), None, ()))
@@ -99,7 +133,7 @@ def _nuts(
         bar.update(len(positions))
 
     first = multiply(np, inverse(root), start - centre).reshape(len(start), -1)
-    nuts = Nuts(settings.num_warmup, settings.num_samples, settings.target_accept, int(rng.integers(2**31)))
+    nuts = Nuts(settings.num_warmup, settings.num_samples, settings.target_accept, int(rng.integers(2**31)), most_steps)
     with (
         recovering(lambda _: None if (rows := so_far()) is None else Draws(rows, {}, "interrupted")),
         progress_bar(settings.progress, "nuts", len(start) * (nuts.warmup + nuts.draws)) as bar,
