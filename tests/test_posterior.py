@@ -154,3 +154,25 @@ def test_score_matched_keeps_float64_through_jaxs_transformations(rng):
     with warnings.catch_warnings(action="error"):
         assert_close(jax.vmap(jax.jit(jax.grad(factor)))(locs), (x.sum() - 500 * locs) / 16, 1e-5)
         assert_close(jax.hessian(factor)(1.0), -500 / 16, 1e-5)
+
+
+def test_a_preconditioner_that_gives_long_trajectories_is_retuned(one, rng):
+    pytest.importorskip("numpyro")
+    from sm_ppl.planning.planner import for_one_call
+    from sm_ppl.samplers.run import Sampling, run_chains
+    from sm_ppl.supports import Real
+
+    host, root = for_one_call(one.sm.ScoreMatchingLoss.host), np.array([[1, 0], [1, 0.003]])
+    with host.isolated():
+        whiten, start = host.backend.array(np.linalg.inv(root)), rng.normal(size=(4, 1, 2)) @ root.T
+        found = run_chains(
+            host,
+            Real(),
+            lambda x: -((x @ whiten.T) ** 2).sum(-1) / 2,
+            start,
+            Sampling("nuts", 500, 500, 4, False),
+            rng,
+            np.eye(2)[None],
+        )
+    assert found.stats["n_steps"].mean() < 8
+    assert_moments(found.positions[:, :, 0] @ np.linalg.inv(root).T, 0, 1)

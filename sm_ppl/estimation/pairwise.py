@@ -40,7 +40,10 @@ class ByColumn:
             coefficients
         )
         # Rows go on the last axis, where picking a column copies a run of memory.
-        left, paired = xp.concat([each.T for each in slopes]), [structure.weight * each.T for each in structure.paired(x)]
+        left, paired = (
+            xp.concat([each.T for each in slopes]),
+            [structure.weight * each.T for each in structure.paired(x)],
+        )
         right = xp.concat([*paired, xp.ones_like(sample.count)[None] / (2 * len(paired))])
         gradients: Array = reduce(add, (take(left, a, 0) * take(right, b, 0) for a, b in self._factors(len(right) - 1)))
         return gradients.T

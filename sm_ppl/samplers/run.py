@@ -17,6 +17,7 @@ from sm_ppl.tracing.host import Host
 
 UNADJUSTED_ACCEPTANCE = 0.95  # Steps that MALA would almost always accept keep the unadjusted bias small.
 _RETUNINGS = 3
+_WIDTH_PER_CHAIN = 80  # Past it, the start of a warm-up has too few draws to show a covariance.
 _SETTLING = 30  # The steps of a warm-up in which chains find the bulk.
 
 
@@ -84,8 +85,11 @@ def _retuned_nuts(
     """Where trajectories are long, as in a hierarchy, the warm-up so far gives a better `root` and starts again."""
     backend, width, found = host.backend, start.shape[-1], list[list[np.ndarray]]()
     # On a Gaussian their length grows as the fourth root of the dimension.
-    most_steps, before = 8 + 6 * width**0.25 if root.shape == (1, width, width) else np.inf, np.inf
-    scores = over_points(backend, backend.grad(lambda x: target.log_density(x[None, None], None, ())), backend.chunk // 8)
+    learnable = root.shape == (1, width, width) and width <= _WIDTH_PER_CHAIN * len(start)
+    most_steps, before = 8 + 6 * width**0.25 if learnable else np.inf, np.inf
+    scores = over_points(
+        backend, backend.grad(lambda x: target.log_density(x[None, None], None, ())), backend.chunk // 8
+    )
     for _ in range(_RETUNINGS):
         try:
             return _nuts(host, target, start, root, settings, rng, found, most_steps)

@@ -56,9 +56,10 @@ class Cumulants(Normalized):
         covariance = second - mean[:, :, None] * mean[:, None]
         found = [mean + centre - density.observed[:, :-1], covariance]
         if cubed and density.size <= _MAX_CUBED:
-            # Not symmetric, since it only ever meets three copies of one vector.
-            lower = (3 * second - 2 * (second - covariance))[..., None] * mean[:, None, None]
-            found.append(_moments(shares, table, 3) - lower)
+            crossed = second[..., None] * mean[:, None, None]
+            crossed = crossed + crossed.swapaxes(1, 3) + crossed.swapaxes(2, 3)
+            cubes = (second - covariance)[..., None] * mean[:, None, None]
+            found.append(_moments(shares, table, 3) - crossed + 2 * cubes)
         weighted = [self.copies * np.moveaxis(each, 0, -1) for each in found]
         return tuple(
             self.backend.feed(np.ascontiguousarray(each)) for each in (density.natural_at(values).T, *weighted)
@@ -170,7 +171,10 @@ class Pivoted(Surrogate):
             return density.of_run(program.at(point)).natural.T
 
         slopes = Columns(backend, lambda point: backend.linearize(natural, point)[::-1], part.expanded_cost)(centre)[0]
-        flat, (origin, mean, covariance) = slopes.reshape(len(centre), -1), map(backend.numpy, part.expansion(centre))
+        flat, (origin, mean, covariance, *skew) = (
+            slopes.reshape(len(centre), -1),
+            map(backend.numpy, part.expansion(centre, True)),
+        )
         basis = Spectrum.of(flat @ flat.T).inverse_root.T @ flat
         pivots = np.argsort(lu(basis.T, p_indices=True)[0])[: len(basis)]
         self._entries, rows = np.divmod(pivots, part.rule.rows)
@@ -178,9 +182,12 @@ class Pivoted(Surrogate):
             raise Unsupported("the model cannot take some of its rows")
         self._density = few
         basis = np.linalg.solve(basis[:, pivots], basis).reshape(-1, *origin.shape)
-        curved = np.einsum("abr,pbr->par", covariance, basis).reshape(len(basis), -1)
-        basis = basis.reshape(curved.shape)
-        self._arrays = list(map(backend.array, (origin.ravel()[pivots], basis @ mean.ravel(), basis @ curved.T)))
+        flat = basis.reshape(len(basis), -1)
+        hessian = flat @ np.einsum("abr,pbr->par", covariance, basis).reshape(flat.shape).T
+        if skew:  # The third order's mean gradient over the posterior, which is most of what it does.
+            spread = np.tensordot(Spectrum.of(hessian).inverse_root.T, basis, 1)
+            mean = mean + np.einsum("abcr,bcr->ar", skew[0], np.einsum("pbr,pcr->bcr", spread, spread)) / 2
+        self._arrays = list(map(backend.array, (origin.ravel()[pivots], flat @ mean.ravel(), hessian)))
         self.cost, self.name = len(basis) ** 2, f"a Gaussian in the natural parameters of {len(set(rows)):,} rows"
 
     def energy(self, run: Run) -> Array:
