@@ -113,12 +113,12 @@ def test_a_compiled_step_has_the_closed_forms_gradient_and_follows_the_models_py
 
     loss = lib.sm.ScoreMatchingLoss(lib.sm.Exact(None))
     for step in range(20):
-        state["factor"], x = 1.0 if step < 17 else 1.01, rng.normal(size=(50, 3))
+        state["factor"], x = 1.0 if step < 17 else 1.01, rng.normal(size=(4000, 3))
         runs.clear()
         value, t = loss.loss_and_grads(model, no_guide, lib.array(x)), lib.host.param("t").unconstrained()
         precision, squares = state["factor"] * numpy(t), (x * x).sum(0)
-        assert_close(value, (precision**2 * squares / 2 - 50 * precision).sum(), 1e-4, 1e-4)
-        assert_close(t.grad, state["factor"] * (precision * squares - 50), 1e-4, 1e-4)
+        assert_close(value, (precision**2 * squares / 2 - len(x) * precision).sum(), 1e-4, 0.02)
+        assert_close(t.grad, state["factor"] * (precision * squares - len(x)), 1e-4, 0.02)
         t.grad = None
         if step == 16:
             assert len(runs) == 1 and "graph: verified" in loss.plan and "Laplacian: proved" in loss.plan

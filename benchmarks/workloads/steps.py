@@ -53,7 +53,7 @@ def training_step(lib, ours, name):
     """`fit` of a network on ten columns, beside torchebm's loss and Adam. Both must find a standard normal's score."""
     import torch
 
-    rng, steps = np.random.default_rng(0), 1500
+    rng, steps = np.random.default_rng(0), 4000
     x, sizes = rng.standard_normal((20_000, 10), np.float32), [10, HIDDEN, HIDDEN, 1]
     weights = [(rng.normal(size=shape) / shape[0] ** 0.5).astype(np.float32) for shape in pairwise(sizes)]
     if ours:

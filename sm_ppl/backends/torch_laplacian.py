@@ -19,6 +19,9 @@ ELEMENTWISE = {
     *("pow", "reciprocal", "__rdiv__"),
 }
 RESHAPES = {"reshape", "view", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous", "clone", "to"}
+_PIECE = 6000
+"""The least rows times directions in one pass."""
+
 SIGNS = {"add": (1, 1), "sub": (1, -1), "__rsub__": (-1, 1)}
 
 
@@ -67,9 +70,15 @@ class Jet(NamedTuple):
 
 
 def laplacian(function: Function, x: Array, roots: Array) -> tuple[Array, Array]:
-    """As `Backend.laplacian`."""
+    """As `Backend.laplacian`. On a CPU it takes some directions at a time, whose arrays are cheaper to allocate."""
+    pieces = torch.diag(roots).chunk(max(x.numel() // _PIECE * x.is_cpu, 1))
+    scores, traces = zip(*(_along(function, x, directions) for directions in pieces), strict=True)
+    return torch.cat(scores, 1), sum(traces[1:], traces[0])
+
+
+def _along(function: Function, x: Array, directions: Array) -> tuple[Array, Array]:
     x = x.clone()
-    mode = _Forward(Jet(x, torch.diag(roots)[:, None], torch.zeros_like(x[:1])))
+    mode = _Forward(Jet(x, directions[:, None], torch.zeros_like(x[:1])))
     with torch.enable_grad(), mode.flow.watching(), mode:
         value = function(x)
     if id(value) not in mode.jets:
