@@ -104,6 +104,8 @@ CASES = {
     "mixture of directions, 10 columns": partial(directions, rows=600, columns=10),
 }
 VERBS = ("sample_posterior", "sample_predictive", "fit", "sample", "goodness_of_fit")
+TOO_SLOW = {"45,000": ["sample"], "horseshoe": ["fit", "sample", "goodness_of_fit"]}
+"""Calls that take many minutes, and those that need their results."""
 
 
 def run(case, host, verbs):
@@ -121,6 +123,9 @@ def run(case, host, verbs):
     }
     cells = []
     for verb in verbs:
+        if any(part in case and verb in slow for part, slow in TOO_SLOW.items()):
+            cells.append("")
+            continue
         try:
             seconds, found[verb] = timed(calls[verb])
             cells.append(f"{seconds:.1f}")
