@@ -11,6 +11,7 @@ from helpers import assert_close, assert_mean, assert_moments, assert_recovers, 
 from scipy import optimize, special, stats
 
 from sm_ppl import ScoreMatchingError, ScoreMatchingWarning
+from sm_ppl.normalizers.controls import calibrate
 from sm_ppl.planning import routes
 
 pytestmark = pytest.mark.filterwarnings("ignore:The chains may not have converged")
@@ -126,6 +127,26 @@ def test_two_modes_in_twelve_dimensions(one, rng):
     fit = one.sm.fit(one.linear(statistics, np.zeros(15)), x @ turn.T)
     assert_near(fit, np.r_[by_summing(quartic, LINE, ERUPTIONS)[0], 1 / np.mean(x[:, 1:] ** 2, 0)], 4 * 0.15)
     assert float(re.search(r"importance sampling.*error of (\S+)", fit.plan)[1]) <= 0.15
+
+
+@pytest.mark.parametrize("last", ["kink", "jump"])
+def test_control_variates_serve_only_a_density_without_a_jump(lib, rng, last):
+    def own(y):
+        return [y, -y * y, abs(y) if last == "kink" else 1.0 * (y > 0)]
+
+    x = rng.normal(0.3, 1, (300, 6))
+    fit = lib.sm.fit(lib.linear(lambda y: [each.sum(-1) for each in own(y)], [0, 1, 0]), x)
+    line = np.linspace(-9, 9, 4000)
+    assert_near(fit, by_summing(own, line, x.ravel())[0], 4 * 0.15)
+    assert ("control variates" in fit.plan) == (last == "kink")
+
+
+def test_calibrated_weights_give_a_gaussian_its_moments(rng):
+    z = 1.2 * rng.normal(size=(32_768, 5))
+    log_weights = -np.square(z - 0.1).sum(1) / 2 + np.square(z / 1.2).sum(1) / 2
+    weights = special.softmax(log_weights + calibrate(z, 0.1 - z, log_weights)[0])
+    assert_close(np.cov(z.T, aweights=weights, ddof=0), np.eye(5), atol=1e-9)
+    assert calibrate(z, 0.3 - z, log_weights) is None
 
 
 @pytest.mark.numpyro

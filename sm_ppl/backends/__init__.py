@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from sm_ppl.backends.degree import DegreeRule, continuity_of, degree_of
 from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.shortcuts import Plan
 
@@ -138,13 +139,20 @@ class Backend(ABC):
         """Map over the first axis of every argument."""
 
     @abstractmethod
-    def degree(self, function: Function, x: Array) -> float:
+    def degree(self, function: Function, x: Array, rule: DegreeRule = degree_of) -> float:
         """A bound on the polynomial degree of `function`, from its operations. It may raise `Unsupported`."""
 
     def has_degree(self, function: Function, x: Array, degree: int) -> bool:
         """Whether `function` is proved to be a polynomial of at most that degree."""
         try:
             return self.degree(function, x) <= degree
+        except Unsupported:
+            return False
+
+    def is_continuous(self, function: Function, x: Array) -> bool:
+        """Whether `function` is proved to have no jump."""
+        try:
+            return self.degree(function, x, continuity_of) < np.inf
         except Unsupported:
             return False
 

@@ -1,6 +1,6 @@
 """The polynomial degree of a program in its input, read from its operations. Degree one proves it linear."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import inf
 from typing import Any
 
@@ -20,6 +20,14 @@ SOLVES = {"triangular_solve": 0, "linalg_solve_triangular": 0, "cholesky_solve":
 """By operation, which input is the matrix."""
 
 SHAPE_ONLY = frozenset({"zeros_like", "ones_like", "empty_like", "new_zeros", "new_ones", "new_empty"})
+
+_CONTINUOUS = """
+exp expm1 exp2 log log1p sqrt sin cos sinh cosh tanh atan asinh erf erfc lgamma logistic sigmoid softplus abs relu
+max min maximum minimum reduce_max reduce_min amax logaddexp logsumexp linalg_vector_norm prod reduce_prod
+"""
+CONTINUOUS = frozenset(_CONTINUOUS.split())
+
+DegreeRule = Callable[[str, Sequence[float], Any], float]
 
 
 def degree_of(operation: str, inputs: Sequence[float], exponent: Any = None) -> float:
@@ -46,3 +54,9 @@ def degree_of(operation: str, inputs: Sequence[float], exponent: Any = None) -> 
     if operation == "square":
         return 2 * inputs[0]
     return inf
+
+
+def continuity_of(operation: str, inputs: Sequence[float], exponent: Any = None) -> float:
+    """As `degree_of`, but finite for any result that is continuous in the input."""
+    power = operation in ("pow", "integer_pow") and isinstance(exponent, int | float) and exponent > 0
+    return max(inputs) if power or operation in CONTINUOUS else degree_of(operation, inputs, exponent)

@@ -12,6 +12,7 @@ from jax.experimental.multihost_utils import process_allgather
 from jax.extend.core import Literal
 
 from sm_ppl.backends import Array, Backend, Function, Values, jax_constants
+from sm_ppl.backends.degree import DegreeRule, degree_of
 from sm_ppl.backends.jax_cache import Shared, on_cpu
 from sm_ppl.backends.jax_degree import degrees
 from sm_ppl.backends.jax_float64 import in_float64
@@ -101,8 +102,8 @@ class Jax(Backend):
     def vmap(self, function: Function) -> Function:
         return jax.vmap(function)
 
-    def degree(self, function: Function, x: Array) -> float:
-        return max(degrees(jax.make_jaxpr(function)(x).jaxpr, [1]))
+    def degree(self, function: Function, x: Array, rule: DegreeRule = degree_of) -> float:
+        return max(degrees(jax.make_jaxpr(function)(x).jaxpr, [1], rule))
 
     def makes_rows(self, function: Function, arrays: Values, rows: int) -> bool:
         jaxpr = jax.make_jaxpr(function)(arrays).jaxpr

@@ -11,6 +11,7 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 from sm_ppl.backends import Array, Backend, Function, Values
+from sm_ppl.backends.degree import DegreeRule, degree_of
 from sm_ppl.backends.threads import exclusive
 from sm_ppl.backends.torch_degree import degree
 from sm_ppl.backends.torch_devices import placed
@@ -124,9 +125,9 @@ class Torch(Backend):
 
         return mapped
 
-    def degree(self, function: Function, x: Array) -> float:
+    def degree(self, function: Function, x: Array, rule: DegreeRule = degree_of) -> float:
         with torch.no_grad():
-            return degree(trace(function, (x,)))
+            return degree(trace(function, (x,)), rule)
 
     def makes_rows(self, function: Function, arrays: Values, rows: int) -> bool:
         with torch.no_grad(), Foreign(arrays) as foreign:

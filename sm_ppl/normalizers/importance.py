@@ -1,21 +1,23 @@
 """Normalizing constants of continuous rows, by importance sampling that is anchored on the data."""
 
 from collections.abc import Sequence
+from functools import cached_property, partial
 from math import prod
 
 import numpy as np
 
 from sm_ppl.backends import Array, Values
 from sm_ppl.normalizers import proposals
+from sm_ppl.normalizers.controls import calibrate, least_draws
 from sm_ppl.normalizers.proposals import MAX_POINTS, Component, Mixture, blend, fit_mixture, fit_rows, single
 from sm_ppl.normalizers.quadrature import find_rule
 from sm_ppl.normalizers.rules import ANCHOR, GROUPS, Random, Rule, finite_nodes
 from sm_ppl.samplers.tempering import resample
-from sm_ppl.supports import Box, Circular, Product, Sphere
+from sm_ppl.supports import Box, Circular, Product, Region, Sphere
 from sm_ppl.supports.grids import Grid
 from sm_ppl.supports.product import pieces_of
 from sm_ppl.supports.sphere import draw_radii
-from sm_ppl.tracing.conditional import Conditional
+from sm_ppl.tracing.conditional import Conditional, in_chunks
 
 _FITTED, _DATA, _WIDE = 0.75, 0.2, 0.05
 """The shares of the draws that follow the fitted density, the rows, and a wide net for mass that neither shows."""
@@ -25,6 +27,12 @@ _SPIKE = 0.5
 
 _GROWTH = 4
 """How many times more draws than a search takes an estimate starts with."""
+
+_SAVING, _LEAST_CONTROLLED = 4, 8192
+"""How many times fewer draws a rule with control variates starts with, and the fewest."""
+
+_NARROW = 4
+"""Up to this many coordinates, Sobol' points alone are as accurate as control variates make them."""
 
 
 class Anchors:
@@ -53,10 +61,19 @@ class Anchors:
 
     def frame(self, values: Values) -> Component:
         """A centre and a scale for each distinct density."""
-        backend = self.density.backend
-        if self.rows == 1:
-            return self.whole
-        return fit_rows(lambda z: backend.numpy(self._score(backend.feed(z), dict(values))), self.whole, self.rows)
+        return self.whole if self.rows == 1 else fit_rows(partial(self.score, values), self.whole, self.rows)
+
+    def score(self, values: Values, z: np.ndarray) -> np.ndarray:
+        return self.density.backend.numpy(self._score(self.density.backend.feed(z), dict(values)))
+
+    @cached_property
+    def has_controls(self) -> bool:
+        """Whether it is one wide density that is proved to meet Stein's identity, which a jump would break."""
+        density = self.density
+        has_wall = any(isinstance(support, Region) for support, _ in self.chart.pieces)
+        if has_wall or not density.takes_one_row or self.z.shape[1] <= _NARROW:
+            return False
+        return density.backend.is_continuous(density.log_density, density.backend.array(density.points[:1]))
 
     def proposal(self, frame: Component, z: np.ndarray, effective: float) -> Mixture:
         """For densities that have given the points `z`, of shape (points, densities, d)."""
@@ -66,6 +83,13 @@ class Anchors:
         return blend(
             (_FITTED, fitted), (_DATA, self.mixture), (_WIDE, [wide._replace(root=2 * wide.root, freedom=2.0)])
         )
+
+    def tilts(self, values: Values, z: np.ndarray, grid: Grid) -> tuple[np.ndarray, np.ndarray] | None:
+        """What `calibrate` gives for the draws `z`, which are the first nodes of `grid`."""
+        scores = in_chunks(self.density.backend, partial(self.score, values), z, z.shape[-1])[:, 0]
+        log_weights = (self.density.tabulate(values, grid.points) + grid.log_weights)[: len(z), 0]
+        with np.errstate(over="ignore", invalid="ignore"):  # At far draws, which have no weight.
+            return calibrate(self.whole.standardize(z)[:, 0], scores @ self.whole.root[0], log_weights)
 
     def _from_free(self, z: Array) -> tuple[Array, Array]:
         backend = self.density.backend
@@ -87,14 +111,21 @@ class Importance(Random):
         points, log_jacobian = anchors.from_free(self.z)
         log_weights = log_jacobian - proposals.log_density(proposal, self.z) - np.log(count)
         log_weights[count:] += 0 if provisional else np.log(ANCHOR)
-        super().__init__(density, finite_nodes(density, Grid(points, log_weights), values), count, anchors.rng)
+        grid = finite_nodes(density, Grid(points, log_weights), values)
         self.source = f"by importance sampling, from {count:,} draws" + " for each row" * (anchors.rows > 1)
+        controlled = not provisional and count >= least_draws(self.z.shape[-1]) and anchors.has_controls
+        if controlled and (tilts := anchors.tilts(values, self.z[:count], grid)):
+            grid.log_weights[:count, 0] += tilts[0]
+            self.regrouping, self.source = tilts[1] - tilts[0], f"{self.source} with Stein's control variates"
+        super().__init__(density, grid, count, anchors.rng)
 
     @classmethod
     def first(cls, density: Conditional, values: Values, count: int, rng: np.random.Generator) -> "Importance":
         """A rule for any density that is near the data."""
         anchors = Anchors(density, rng)
         own = anchors.z[None] if anchors.rows > 1 else anchors.z[:, None]
+        fewer = max(count // _SAVING, least_draws(anchors.z.shape[1]), _LEAST_CONTROLLED)
+        count = fewer if fewer < count and anchors.has_controls else count
         return cls(anchors, anchors.proposal(anchors.frame(values), own, len(anchors.z)), values, count, True)
 
     def is_spike(self, values: Values) -> bool:

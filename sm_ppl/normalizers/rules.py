@@ -186,9 +186,12 @@ class Random(Sum):
     ----------
     provisional : bool
         Whether it is good enough only to find where the next draws should be made.
+    regrouping : ndarray or float
+        The log factor that each draw's weight would gain, had its group been drawn alone.
     """
 
     provisional = False
+    regrouping: np.ndarray | float = 0.0
     _renewals = 0
 
     def __init__(self, density: Conditional, grid: Grid, count: int, rng: np.random.Generator) -> None:
@@ -220,9 +223,8 @@ class Random(Sum):
 
     def group_errors(self, log_terms: Array, weights: Array) -> Array:
         """How far the groups that `weights` picks would put each log Z from what all the nodes give."""
-        groups = self.backend.logsumexp(log_terms[:, : self.count].reshape(self.rows, GROUPS, -1)) + float(
-            np.log(GROUPS)
-        )
+        alone = log_terms[:, : self.count] + self.backend.array(self.regrouping + np.log(GROUPS))
+        groups = self.backend.logsumexp(alone.reshape(self.rows, GROUPS, -1))
         return (groups - self.backend.logsumexp(log_terms)[:, None]) @ weights
 
 
