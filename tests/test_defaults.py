@@ -141,6 +141,15 @@ def test_control_variates_serve_only_a_density_without_a_jump(lib, rng, last):
     assert ("control variates" in fit.plan) == (last == "kink")
 
 
+@pytest.mark.parametrize("declared", [False, True])
+def test_statistics_that_are_too_many_to_store(one, monkeypatch, declared):
+    monkeypatch.setattr("sm_ppl.surrogates.tabulated.MAX_TABLE", 0)
+    fit = one.sm.fit(one.linear(quartic, np.zeros(4), declared=declared), ERUPTIONS)
+    estimate, stderr = by_summing(quartic, LINE, ERUPTIONS)[:2]
+    assert_near(fit, estimate, 0.02)
+    assert_close(fit.stderr["t"], stderr, 0.05)
+
+
 def test_calibrated_weights_give_a_gaussian_its_moments(rng):
     z = 1.2 * rng.normal(size=(32_768, 5))
     log_weights = -np.square(z - 0.1).sum(1) / 2 + np.square(z / 1.2).sum(1) / 2

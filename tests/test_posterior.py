@@ -176,3 +176,17 @@ def test_a_preconditioner_that_gives_long_trajectories_is_retuned(one, rng):
         )
     assert found.stats["n_steps"].mean() < 8
     assert_moments(found.positions[:, :, 0] @ np.linalg.inv(root).T, 0, 1)
+
+
+def test_a_wide_preconditioner_with_the_wrong_correlations_keeps_only_its_scales(one, rng):
+    pytest.importorskip("numpyro")
+    from sm_ppl.planning.planner import for_one_call
+    from sm_ppl.samplers.run import Sampling, run_chains
+    from sm_ppl.supports import Real
+
+    host, root = for_one_call(one.sm.ScoreMatchingLoss.host), 1e-4 * np.eye(90) + 1 / 90**0.5
+    with host.isolated():
+        settings, start = Sampling("nuts", 400, 250, 1, False), rng.normal(size=(1, 1, 90))
+        found = run_chains(host, Real(), lambda x: -(x**2).sum(-1) / 2, start, settings, rng, root[None])
+    assert found.stats["n_steps"].mean() < 20
+    assert_moments(found.positions[:, :, 0, :3], 0, 1)

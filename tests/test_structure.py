@@ -89,6 +89,8 @@ def test_a_count_regression_through_the_verbs(one, rng):
     found = one.sm.sample_predictive(model, fit, levels, np.zeros(4), num_samples=4000, seed=0)["posterior_predictive"]
     assert "states' probabilities" in found.attrs["plan"]
     assert_mean(np.asarray(found["x"])[..., None] == np.arange(3), np.exp(logs(np.asarray(fit.params["t"])))[:, :3])
+    found = np.asarray(one.sm.sample(fit.score_model, seed=0)["posterior"]["x"])[..., :5]
+    assert_mean(found == 1, np.exp(logs(np.asarray(fit.params["t"])))[level[:5], 1])
 
 
 @pytest.mark.filterwarnings("ignore:The chains may not")  # The scale mixes slowly, and the effects well.

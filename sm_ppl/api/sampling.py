@@ -9,6 +9,7 @@ import numpy as np
 
 from sm_ppl.api.base import Verb
 from sm_ppl.errors import ScoreMatchingError, recovering, require_choice, warn
+from sm_ppl.planning.drawing import draw_counts
 from sm_ppl.planning.mass import Unchecked, find_misplaced
 from sm_ppl.planning.options import generator
 from sm_ppl.results.arviz import dataset, to_arviz
@@ -84,7 +85,10 @@ class Drawing(Verb):
                 return sampler(network, host.backend, settings, generator(seed)), settings.method
             with placed(), host.isolated():
                 require_normalizable(density)
-                return sample_density(host, density, settings, generator(seed), auto, network)
+                rng = generator(seed)
+                if auto and (exact := draw_counts(density, num_chains, num_samples, rng)):
+                    return exact, settings.method
+                return sample_density(host, density, settings, rng, auto, network)
 
         def posterior_of(draws: Draws) -> Any:
             with placed(), host.isolated():

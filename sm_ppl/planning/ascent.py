@@ -20,6 +20,7 @@ from sm_ppl.surrogates.posterior import ROUNDING, Posterior
 from sm_ppl.tracing.densities import flattened, unflattened
 from sm_ppl.tracing.incomplete import Incomplete
 from sm_ppl.tracing.program import Run
+from sm_ppl.tracing.regression import Regression
 from sm_ppl.tracing.structure import Structure
 
 _ITERATIONS = 100
@@ -37,7 +38,7 @@ _FOLLOWED = 6
 """The most such peaks of a point estimate."""
 
 _DEAR_START = 2_000_000
-"""The numbers times parameters past which a peak that was found is left to the search, and not to other starts."""
+"""The numbers times parameters past which a regression's other peaks are left to the search alone."""
 
 _TIE = 1e-4
 
@@ -92,8 +93,9 @@ class Ascent:
         """`more_starts` is called only if the first lead to no peak that is proved to be the only one."""
         self._descend_first()
         convex = self._is_convex()
-        # Where only a prior can add peaks, the data has no other start to offer.
-        dear = self.function.pilot.cost * len(self.program.start) > _DEAR_START and self.likelihood.is_plain
+        dear = self.function.pilot.cost * len(self.program.start) > _DEAR_START
+        dear = dear and all(isinstance(rule.density, Regression) for rule in self.likelihood.rules)
+        # In a linear model only a prior can add peaks, so the data has no other start to offer.
         if not ((convex or self._is_linear or dear) and self.minima and self.minima[0].converged):
             known = [start.tobytes() for start in self._starts]
             if others := [start for start in more_starts() if start.tobytes() not in known]:

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from sm_ppl.backends import Arrays, Function, Values
-from sm_ppl.errors import THIN, ScoreMatchingError
+from sm_ppl.errors import THIN, ScoreMatchingError, require_room
 from sm_ppl.normalizers.quadrature import find_rule, nodes_of
+from sm_ppl.samplers.chains import Draws
 from sm_ppl.samplers.predictive import RowChains
 from sm_ppl.samplers.reference import Reference
 from sm_ppl.samplers.sweeps import Sweeps
@@ -73,10 +74,22 @@ def _is_enumerable(density: Conditional, rows: int) -> bool:
     return bool(few and states.prod() * prod(density.batch_shape) <= _CHAIN_WORK * width * rows)
 
 
-def _from_counts(
-    density: Conditional, few: list[Values], draws: Arrays, owners: np.ndarray, rng: np.random.Generator
-) -> Function | None:
-    """Exact draws of one count, if a grid lists each state that holds any mass."""
+def draw_counts(density: Conditional, chains: int, count: int, rng: np.random.Generator) -> Draws | None:
+    """Independent draws of a regression's counts, if their states can be listed."""
+    rows = prod(density.batch_shape)
+    require_room(chains * count * rows, "Ask for fewer draws, or pass fewer rows.")
+    if rows == 1 or (points := _count_states(density, [{}], rows)) is None:
+        return None
+    table, owners = density.tabulate({}, points), np.arange(rows)
+    index = np.stack(
+        [_choose(np.arange(len(points))[:, None], table, np.tile(owners, count), rng) for _ in range(chains)]
+    )
+    index = index.reshape(chains, count, rows)
+    return Draws.of(points[index, 0], 1, "numpy", lp=table[index, owners].sum(-1))
+
+
+def _count_states(density: Conditional, few: list[Values], rows: int) -> np.ndarray | None:
+    """Each state of one count that holds any mass, if a grid lists them and that costs less than chains."""
     if not (density.block.width == 1 and isinstance(density.block.support, Integers)):
         return None
     rule = find_rule(density, few, _GRID_ROWS)
@@ -84,11 +97,19 @@ def _from_counts(
         return None
     points, log_weights = rule.finer.grid
     held = rule.finer.shares(few).max(1) > _NO_MASS
-    if log_weights[held].any() or held.sum() * prod(density.batch_shape) > _CHAIN_WORK * 4 * len(owners):
+    if log_weights[held].any() or held.sum() * prod(density.batch_shape) > _CHAIN_WORK * 4 * rows:
         return None
-    density.backend.plan.note(density.block.label, "drawn from its states' probabilities at each draw")
-    table = _log_densities(density, points[held], draws)
-    return lambda index: np.stack([_choose(points[held], table(i), owners, rng) for i in index])
+    density.backend.plan.note(density.block.label, "drawn from its states' probabilities")
+    return points[held]
+
+
+def _from_counts(
+    density: Conditional, few: list[Values], draws: Arrays, owners: np.ndarray, rng: np.random.Generator
+) -> Function | None:
+    if (points := _count_states(density, few, len(owners))) is None:
+        return None
+    table = _log_densities(density, points, draws)
+    return lambda index: np.stack([_choose(points, table(i), owners, rng) for i in index])
 
 
 def _by_chains(

@@ -18,6 +18,7 @@ from sm_ppl.tracing.host import Host
 UNADJUSTED_ACCEPTANCE = 0.95  # Steps that MALA would almost always accept keep the unadjusted bias small.
 _RETUNINGS = 3
 _WIDTH_PER_CHAIN = 80  # Past it, the start of a warm-up has too few draws to show a covariance.
+_HOPELESS = 255  # A dense preconditioner that leaves longer trajectories than this has the correlations wrong.
 _SETTLING = 30  # The steps of a warm-up in which chains find the bulk.
 
 
@@ -84,9 +85,11 @@ def _retuned_nuts(
 ) -> Draws:
     """Where trajectories are long, as in a hierarchy, the warm-up so far gives a better `root` and starts again."""
     backend, width, found = host.backend, start.shape[-1], list[list[np.ndarray]]()
+    if root.shape != (1, width, width):
+        return _nuts(host, target, start, root, settings, rng, found, np.inf)
     # On a Gaussian their length grows as the fourth root of the dimension.
-    learnable = root.shape == (1, width, width) and width <= _WIDTH_PER_CHAIN * len(start)
-    most_steps, before = 8 + 6 * width**0.25 if learnable else np.inf, np.inf
+    learnable = width <= _WIDTH_PER_CHAIN * len(start)
+    most_steps, before = 8 + 6 * width**0.25 if learnable else _HOPELESS, np.inf
     scores = over_points(
         backend, backend.grad(lambda x: target.log_density(x[None, None], None, ())), backend.chunk // 8
     )
@@ -96,6 +99,10 @@ def _retuned_nuts(
         except Slow as slow:
             whitened = np.stack(list(map(np.concatenate, found)), 1)[_SETTLING:]
             window = start[0] + whitened[:, :, None] @ root[0].T
+            if not learnable:
+                # As in a horseshoe's funnels. The scales alone mix better there, and a step costs far less.
+                root, start = np.linalg.norm(root, axis=2), window[-1]
+                break
             root, start = adapt_root(root, window, scores(window.reshape(-1, width)).reshape(window.shape)), window[-1]
             if slow.steps > before / 2:  # The last one gained little, so the length is the posterior's own.
                 break

@@ -6,7 +6,7 @@ from math import prod
 import numpy as np
 from scipy.special import logsumexp, softmax
 
-from sm_ppl.backends import Array, Values
+from sm_ppl.backends import Array, Function, Values
 from sm_ppl.backends.linalg import padded
 from sm_ppl.densities.base import Context
 from sm_ppl.estimation.linear import LinearTerm
@@ -25,6 +25,8 @@ from sm_ppl.tracing.program import Run
 
 _TABLE_ERROR = 1e-4
 """How far a table may put a row's log likelihood from the model's own. Huge counts lose that much to rounding."""
+
+_NO_MASS = 1e-13
 
 
 class Statistics:
@@ -69,7 +71,59 @@ class Statistics:
         return self.of(self.term.block.support.project(np, self.term.backend.numpy(sample.x)))
 
 
-class Tabulated(Normalized):
+class Exponential(Normalized):
+    """A sum over nodes whose statistics give its derivatives. They are too many to store, and so are made in chunks."""
+
+    rule: Sum
+
+    def __init__(self, term: ModelTerm, place: int, rule: Sum, statistics: Statistics) -> None:
+        super().__init__(term, place, rule, Components())
+        self.statistics, self.expanded_cost = statistics, statistics.family.size
+
+    def expansion(self, point: np.ndarray) -> tuple[Array, ...]:
+        """The natural parameters, and the mean and the covariance of all the rows' statistics."""
+        statistics, nodes = self.statistics, self.rule.grid.points[:, 0]
+        shares = self.rule.shares([self.term.program.at(self.backend.array(point)).values])[:, 0]
+        nodes, shares = nodes[shares > _NO_MASS], shares[shares > _NO_MASS]
+        mean, second = self._moments_about(
+            statistics.mean[:-1], lambda some: statistics.of(nodes[some])[:, :-1], shares
+        )
+        moments = self.copies[0] * mean, self.copies[0] * (second - np.outer(mean, mean))
+        return tuple(map(self.backend.feed, (statistics.natural(point), *moments)))
+
+    def expanded(self, run: Run, expansion: tuple[Array, ...]) -> Array:
+        natural, mean, covariance = expansion
+        change = self.statistics.family.natural(run) - natural
+        return change @ (mean + covariance @ change / 2)
+
+    def verify(self, values: Values) -> None:
+        """A jump can hide a dependence from the score, which the proof of linearity rests on."""
+        natural = self.backend.numpy(self.statistics.family.natural(self.term.program.run(values)))
+        if not np.abs(self._errors(values, natural - self.statistics.origin)).max() < _TABLE_ERROR:
+            raise Failed(Shortcut.REDUCTION, "it differed from the plain model at the answer")
+
+    def _errors(self, values: Values, change: np.ndarray) -> np.ndarray:
+        """In the log densities of the nodes that hold mass, relative to one of them."""
+        offsets = self._offsets(values, change, self.rule.grid.points[self.rule.shares([values])[:, 0] > _NO_MASS, 0])
+        return offsets - offsets[0]
+
+    def _offsets(self, values: Values, change: np.ndarray, x: np.ndarray) -> np.ndarray:
+        """How far the statistics put each point's log density from the model's."""
+        statistics, slopes = self.statistics, np.r_[change, 1]
+        own = in_chunks(self.backend, lambda some: (statistics.of(some) - statistics.mean) @ slopes, x, len(change))
+        return own - self.rule.density.tabulate(values, x[:, None])[:, 0]
+
+    def _moments_about(self, centre: np.ndarray, of_nodes: Function, weights: np.ndarray) -> tuple[np.ndarray, ...]:
+        """The first two, of the statistics that `of_nodes` gives for each slice of the nodes."""
+        first, second, size = 0 * centre, np.zeros(2 * centre.shape), 1 + self.backend.chunk // len(centre)
+        for start in range(0, len(weights), size):
+            roots = np.sqrt(weights[start : start + size])
+            scaled = (of_nodes(slice(start, start + size)) - centre) * roots[:, None]
+            first, second = first + roots @ scaled, second + scaled.T @ scaled
+        return first, second
+
+
+class Tabulated(Exponential):
     """A sum over nodes whose statistics are computed once, relative to those of the rows that it is for.
 
     Attributes
@@ -79,11 +133,10 @@ class Tabulated(Normalized):
     """
 
     absorbed = True
-    rule: Sum
 
     def __init__(self, term: ModelTerm, place: int, rule: Sum, statistics: Statistics) -> None:
-        super().__init__(term, place, rule, Components())
-        self.statistics, table = statistics, self._table(statistics)
+        super().__init__(term, place, rule, statistics)
+        table = self._table(statistics)
         usable = np.fmax(table.max(-1), -table.min(-1)) < HUGE
         self.base = np.where(usable, table[..., -1] + rule.grid.log_weights.T, -np.inf)
         self.slopes = np.ascontiguousarray(table[..., :-1])
@@ -93,7 +146,7 @@ class Tabulated(Normalized):
         arrays = (padded(self.slopes, 0, 1), padded(self.base, -np.inf, 1)) if small else (self.slopes, self.base)
         self._arrays = list(map(self.backend.array, (*arrays, statistics.origin, self.copies)))
         # A product with a stored matrix is far cheaper than the same numbers from the model.
-        self.cost, self.expanded_cost = rule.size * (1 + statistics.family.size // 8), statistics.family.size
+        self.cost = rule.size * (1 + statistics.family.size // 8)
 
     @cached_property
     def copies(self) -> np.ndarray:
@@ -103,25 +156,13 @@ class Tabulated(Normalized):
         return self._arrays[3] @ self.backend.logsumexp(self.log_terms(run))
 
     def expansion(self, point: np.ndarray) -> tuple[Array, ...]:
-        """The natural parameters, and the mean and the covariance of all the rows' statistics."""
         natural = self.statistics.natural(point)
         shares, means = self._moments(natural)
-        centre, size = self.copies @ means / self.copies.sum(), 1 + self.backend.chunk // len(natural)
-        slopes, roots = (
-            self.slopes.reshape(-1, len(natural)),
-            np.sqrt(np.abs(self.copies)[:, None] * shares).reshape(-1, 1),
-        )
-        between = (means - centre) * np.sqrt(np.abs(self.copies))[:, None]
-        covariance = -between.T @ between
-        for first in range(0, len(slopes), size):
-            scaled = (slopes[first : first + size] - centre) * roots[first : first + size]
-            covariance = covariance + scaled.T @ scaled
-        return tuple(map(self.backend.feed, (natural, self.copies @ means, np.sign(self.copies.sum()) * covariance)))
-
-    def expanded(self, run: Run, expansion: tuple[Array, ...]) -> Array:
-        natural, mean, covariance = expansion
-        change = self.statistics.family.natural(run) - natural
-        return change @ (mean + covariance @ change / 2)
+        centre, copies = self.copies @ means / self.copies.sum(), np.abs(self.copies)[:, None]
+        slopes, between = self.slopes.reshape(-1, len(natural)), (means - centre) * np.sqrt(copies)
+        covariance = self._moments_about(centre, lambda some: slopes[some], (copies * shares).ravel())[1]
+        covariance = np.sign(self.copies.sum()) * (covariance - between.T @ between)
+        return tuple(map(self.backend.feed, (natural, self.copies @ means, covariance)))
 
     def log_terms(self, run: Run) -> Array:
         slopes, base, origin, _ = self._arrays
@@ -132,17 +173,6 @@ class Tabulated(Normalized):
     def row_gradients(self, point: np.ndarray, sample: Sample) -> np.ndarray:
         jacobian, natural = self.statistics.term.natural_jacobian(point)
         return self._by_row(self._moments(natural)[1], sample) @ jacobian.T
-
-    def verify(self, values: Values) -> None:
-        """A jump can hide a dependence from the score, which the proof of linearity rests on."""
-        change = (
-            self.backend.numpy(self.statistics.family.natural(self.term.program.run(values))) - self.statistics.origin
-        )
-        gaps = (
-            self._offsets(values, change) - logsumexp(self.slopes @ change + self.base, 1) + self.rule.over([values])[0]
-        )
-        if not np.abs(gaps).max() < _TABLE_ERROR:
-            raise Failed(Shortcut.REDUCTION, "it differed from the plain model at the answer")
 
     def _moments(self, natural: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The nodes' shares of each density's mass, and its mean statistics."""
@@ -157,13 +187,13 @@ class Tabulated(Normalized):
     def _by_row(self, means: np.ndarray, sample: Sample) -> np.ndarray:
         return means - (self.statistics.of_rows(sample) - self.statistics.mean)[:, :-1]
 
-    def _offsets(self, values: Values, change: np.ndarray) -> np.ndarray:
-        """How far the table puts each row's log density from the model's."""
-        statistics, sample = self.statistics, self.term.sample
-        plain = self.rule.density.tabulate(
-            values, self.block.support.project(np, self.backend.numpy(sample.x))[:, None]
-        )
-        return (statistics.of_rows(sample) - statistics.mean) @ np.r_[change, 1] - plain[:, 0]
+    def _errors(self, values: Values, change: np.ndarray) -> np.ndarray:
+        """In each row's log likelihood."""
+        rows = self.block.support.project(np, self.backend.numpy(self.term.sample.x))
+        return self._offsets(values, change, rows) - self._error_in_mass(values, change)
+
+    def _error_in_mass(self, values: Values, change: np.ndarray) -> np.ndarray:
+        return logsumexp(self.slopes @ change + self.base, 1) - self.rule.over([values])[0]
 
 
 class TabulatedPartial(Tabulated):
@@ -194,8 +224,8 @@ class TabulatedPartial(Tabulated):
     def _by_row(self, means: np.ndarray, sample: Sample) -> np.ndarray:
         return -np.r_[means, 0 * means[:1]][self._density.slots]
 
-    def _offsets(self, values: Values, change: np.ndarray) -> np.ndarray:
-        return np.zeros(1)
+    def _errors(self, values: Values, change: np.ndarray) -> np.ndarray:
+        return self._error_in_mass(values, change)
 
 
 def normalized(
@@ -206,4 +236,6 @@ def normalized(
         return (Tabulated if rule is whole else TabulatedPartial)(term, place, rule, statistics)
     if rule is not whole:
         return Partial(term, place, rule, components, whole)
+    if statistics and isinstance(rule, Sum) and statistics.rows == term.rows:
+        return Exponential(term, place, rule, statistics)
     return (Cumulants if Cumulants.applies(rule) else Normalized)(term, place, rule, components)

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from sm_ppl.backends import Array, Arrays, Backend, Function
-from sm_ppl.backends.linalg import BUDGET
 from sm_ppl.data.arguments import Arguments
 from sm_ppl.errors import ScoreMatchingError, listed, require_room
 from sm_ppl.tracing.program import Program, Run
@@ -28,16 +27,15 @@ def require_room_for(run: Run, count: int) -> None:
 def site_values(program: Program, run: Function, draws: Arrays) -> Arrays:
     """`reported` for each draw, where ``run(draw)`` runs the program."""
     first = run({name: program.backend.array(values[0]) for name, values in draws.items()})
-    # Without deterministic sites, nothing that grows with the rows is kept.
     cost = max(int(np.prod(site.value.shape)) for site in first.of_kind("observed", "deterministic", "latent"))
-    found = map_draws(program.backend, lambda draw: reported(run(draw)), draws, cost // 10)
+    found = map_draws(program.backend, lambda draw: reported(run(draw)), draws, cost)
     return {name: found[name] for name in reported(first)}
 
 
 def map_draws(backend: Backend, function: Function, draws: Arrays, cost: int) -> Arrays:
     """Apply a function from a dict to a dict to each draw, where one call holds about `cost` numbers."""
     count, mapped = len(next(iter(draws.values()))), backend.compile(backend.vmap(function))
-    size = -(-count // -(-count * max(cost, 1) // BUDGET))
+    size = -(-count // -(-count * max(cost, 1) // backend.chunk))
     chunks = [
         mapped({name: backend.array(values[np.arange(i, i + size) % count]) for name, values in draws.items()})
         for i in range(0, count, size)
