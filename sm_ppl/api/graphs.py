@@ -6,15 +6,17 @@ from typing import Any
 import numpy as np
 
 from sm_ppl.api.base import Verb
-from sm_ppl.data.tables import as_matrix, as_table
-from sm_ppl.errors import ScoreMatchingError, require_choice, require_room, warn
-from sm_ppl.estimation.graphs.families import FAMILIES, GraphFamily
-from sm_ppl.estimation.graphs.lasso import cross_validate, largest_penalty, lasso_path, refits, strengths
-from sm_ppl.estimation.graphs.losses import GraphLoss
+from sm_ppl.backends import Backend
+from sm_ppl.data.categories import Column, columns_of
+from sm_ppl.errors import ScoreMatchingError, listed, require_choice, require_room, warn
+from sm_ppl.estimation.graphs.families import FAMILIES, KINDS, make_nodes
+from sm_ppl.estimation.graphs.gaps import LEAST_TOGETHER, Rows
+from sm_ppl.estimation.graphs.selection import cross_validate, refits
 from sm_ppl.objectives import Objective
 from sm_ppl.planning.options import generator
 from sm_ppl.progress import progress_bar
 from sm_ppl.results.graph import Graph
+from sm_ppl.results.interactions import Interactions
 from sm_ppl.tracing.validation import require_finite, where
 
 _MIN_ROWS = 10
@@ -31,105 +33,119 @@ class Graphs(Verb):
         standardize: bool = True,
         ridge: float | None = None,
         select: str = "ebic",
+        missing: str = "raise",
         seed: int | None = 0,
         progress: bool | None = None,
     ) -> Graph:
         """Compute a lasso path of pairwise graphs, and select one.
 
-        The penalty is lambda times the sum of ``|K_ij|`` over i != j, added to the mean loss. On the torus each
-        term is the norm of a pair's four couplings.
+        The penalty is lambda times the sum of ``|K_ij|`` over i != j, added to the mean loss. Where a pair has
+        several couplings, as angles and unordered categories do, its term is their norm.
 
         Parameters
         ----------
         x : array or table, shape (rows, d)
-        family : {"gaussian", "truncated_gaussian", "square_root", "gamma", "torus", "ising"}
-            The second to the fourth are for non-negative data, and the last for zeros and ones.
+        family : {"gaussian", "truncated_gaussian", "square_root", "gamma", "torus", "ising", "ordinal", "mixed"}
+            The second to the fourth are for non-negative data, and ``"ising"`` for zeros and ones. ``"mixed"`` reads
+            each column's kind from its dtype: bool, ordered categorical, unordered categorical or text, or real.
         penalties : sequence of float, optional
             The default is 50 values, down from the least that gives no edge.
         objective : Exact, optional
             For a weight of your own, which sees the columns as standardized.
         standardize : bool, optional
-            Whether real columns are penalized as if they had a standard deviation of one.
+            Whether columns are penalized as if they had a standard deviation of one. Angles and the columns of
+            ``"ising"`` never are.
         ridge : float, optional
             The share by which each interaction's own curvature is inflated, which keeps the loss bounded. The
             default is zero with over twice as many rows as columns, and otherwise ``sqrt(log(d) / rows)``.
         select : {"ebic", "cv"}, optional
             Each judges graphs after refitting them: by the extended BIC, or by five-fold cross-validation.
-        seed, progress
+        missing, seed, progress
             As for `fit`.
 
         Returns
         -------
         Graph
         """
-        require_choice("family", family, tuple(FAMILIES))
+        require_choice("family", family, FAMILIES)
         require_choice("select", select, ("ebic", "cv"))
+        require_choice("missing", missing, ("raise", "marginalize"))
         if ridge is not None and not (isinstance(ridge, Real) and 0 <= float(ridge) < np.inf):
             raise ScoreMatchingError(f"ridge={ridge!r} is not valid: pass a number of at least 0.")
-        kind, rng = FAMILIES[family], generator(seed)
+        given, backend = None if penalties is None else _penalties(penalties), self._host.backend
         with self._host.isolated():
-            data, names = self._table(x, kind)
-            require_room(
-                (50 if penalties is None else np.size(penalties)) * data.shape[1] ** 2,
-                "Use fewer columns or penalties.",
-            )
-            scale = data.std(0) if kind.powers else np.ones(len(names))
-            data = data - data.mean(0) if family == "gaussian" and objective is None else data
-            loss = kind.loss(self._host.backend, data / scale if standardize else data, objective)
-        rows, scale = len(data), scale ** (kind.powers or (1,))[0]
-        if ridge is None:
-            ridge = 0.0 if rows > 2 * loss.nodes * loss.block else np.sqrt(np.log(loss.nodes) / rows)
-        penalties = _penalties(loss, penalties)
-        order = np.argsort(-penalties)
+            columns = _read(backend, x, family, missing)
+            require_room((50 if given is None else len(given)) * len(columns) ** 2, "Use fewer columns or penalties.")
+            nodes, filled = make_nodes(backend, family, columns, objective, standardize)
+            seen = ~np.isnan(np.stack([column.values for column in columns], 1))
+            rows = Rows(nodes, filled, seen, ridge, generator(seed)).subset(seen.any(1))
+            _warn_of_strangers(rows)
+            return _select(rows, Interactions(family, rows), given, select, progress)
 
-        def in_units(matrix: np.ndarray) -> np.ndarray:
-            if loss.block > 1:
-                return strengths(matrix, loss.block)
-            table = np.where(np.eye(loss.nodes, dtype=bool), loss.diagonal(matrix), matrix)
-            return (0 - table) / (np.outer(scale, scale) if standardize else 1) if kind.powers else table
 
-        interactions = np.empty((len(order), loss.nodes, loss.nodes))
-        with progress_bar(progress, "path", len(order)) as bar:
-            for index, matrix in zip(order, lasso_path(loss, penalties[order], ridge), strict=True):
-                interactions[index] = in_units(matrix)
-                bar.update()
-        found = list(refits(loss, (interactions != 0)[order] & ~np.eye(loss.nodes, dtype=bool)))
-        if not found:
-            raise ScoreMatchingError(
-                "Every graph on the path is too dense to refit on these rows. Use larger penalties."
-            )
-        scores = (
-            cross_validate(loss, penalties[order], ridge, rng) if select == "cv" else [each.criterion for each in found]
+def _select(rows: Rows, report: Interactions, given: np.ndarray | None, select: str, progress: bool | None) -> Graph:
+    lasso = rows.lasso() if given is None else rows.lasso(given.min())
+    penalties, blocks = lasso.default_penalties() if given is None else given, rows.nodes.blocks
+    order, interactions = np.argsort(-penalties), np.empty((len(penalties), *blocks.apart.shape))
+    with progress_bar(progress, "path", len(order)) as bar:
+        for index, solution in zip(order, lasso.path(penalties[order]), strict=True):
+            interactions[index] = report.in_units(solution)
+            bar.update()
+    criterion, found = np.full(len(order), np.inf), []
+    for index, refit in zip(order, refits(lasso, rows, (interactions != 0)[order] & blocks.apart), strict=False):
+        criterion[index] = refit.criterion
+        found.append(refit.solution)
+    if not found:
+        raise ScoreMatchingError("Every graph on the path is too dense to refit on these rows. Use larger penalties.")
+    if select == "cv":
+        criterion[order[: len(found)]] = cross_validate(rows, penalties[order])[: len(found)]
+    best = int(criterion[order].argmin())
+    if best == len(found) - 1 < len(order) - 1:
+        warn("The selected graph is the densest that these rows can refit, so it may lack edges.")
+    refitted, strengths = report.in_units(found[best]), report.strengths(found[best])
+    return Graph(
+        penalties,
+        interactions,
+        criterion,
+        int(order[best]),
+        refitted,
+        rows.nodes.names,
+        strengths,
+        report.scale,
+        report.signed,
+    )
+
+
+def _read(backend: Backend, x: Any, family: str, missing: str) -> list[Column]:
+    columns = columns_of(x, "x", family not in KINDS)
+    if len(columns) < 2 or len(columns[0].values) < _MIN_ROWS:
+        raise ScoreMatchingError(f"x must be a table with at least {_MIN_ROWS} rows and 2 columns.")
+    if len({column.label for column in columns}) < len(columns):
+        raise ScoreMatchingError("x has two columns with one name. Rename one.")
+    for column in columns:
+        label, gaps = f"Column {column.label!r}", np.isnan(column.values)
+        require_finite(label, gaps & (missing == "raise"), "Drop such rows, or pass missing='marginalize'.")
+        require_finite(label, np.isinf(column.values), "Drop such rows.")
+        if gaps.all():
+            raise ScoreMatchingError(f"x has no value in column {column.label!r}. Drop the column.")
+        support = KINDS.get(family, KINDS["gaussian"]).support
+        if (outside := ~support.contains(backend, column.values[:, None]) & ~gaps).any():
+            raise ScoreMatchingError(f"{label} has data outside this family's support, {support}, in {where(outside)}.")
+        if np.ptp(column.values[~gaps]) == 0:
+            raise ScoreMatchingError(f"x is constant in column {column.label!r}. Drop the column.")
+    return columns
+
+
+def _warn_of_strangers(rows: Rows) -> None:
+    names = rows.nodes.names
+    if pairs := [f"{names[i]} and {names[j]}" for i, j in np.argwhere(np.triu(rows.together < LEAST_TOGETHER, 1))]:
+        warn(
+            f"Fewer than {LEAST_TOGETHER} rows have both of the columns {listed(pairs)}. The graph has no edge between "
+            "them for that reason alone."
         )
-        criterion = np.full(len(order), np.inf)
-        criterion[order[: len(found)]] = scores[: len(found)]
-        best = int(criterion[order].argmin())
-        refitted = in_units(found[best].matrix)
-        if best == len(found) - 1 < len(order) - 1:
-            warn("The selected graph is the densest that these rows can refit, so it may lack edges.")
-        own = np.sqrt(np.abs(np.diag(refitted)))
-        unitless = -refitted / np.outer(own, own) if kind.powers else refitted
-        return Graph(penalties, interactions, criterion, int(order[best]), refitted, names, unitless, scale)
-
-    def _table(self, x: Any, kind: GraphFamily) -> tuple[np.ndarray, list[Any]]:
-        backend = self._host.backend
-        data, table = as_matrix(x, "x"), as_table(x)
-        if data.shape[1] < 2 or len(data) < _MIN_ROWS or (table is None and np.ndim(x) != 2):
-            raise ScoreMatchingError(f"x must be a table of numbers, with at least {_MIN_ROWS} rows and 2 columns.")
-        names = table.labels if table else list(range(data.shape[1]))
-        if len(set(names)) < len(names):
-            raise ScoreMatchingError("x has two columns with one name. Rename one.")
-        require_finite("x", ~np.isfinite(data).all(1))
-        if (outside := ~kind.support.contains(backend, data)).any():
-            raise ScoreMatchingError(f"x has data outside this family's support, {kind.support}, in {where(outside)}.")
-        if (constant := np.ptp(data, axis=0) == 0).any():
-            raise ScoreMatchingError(f"x is constant in column {names[constant.argmax()]!r}. Drop the column.")
-        return data, names
 
 
-def _penalties(loss: GraphLoss, given: Any) -> np.ndarray:
-    if given is None:
-        return largest_penalty(loss) * np.geomspace(1, np.clip(0.7 / np.sqrt(loss.rows), 1e-3, 0.1), 50)
+def _penalties(given: Any) -> np.ndarray:
     values = np.atleast_1d(given.tolist() if hasattr(given, "tolist") else given)
     if (
         values.dtype.kind not in "iuf"

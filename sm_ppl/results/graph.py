@@ -19,7 +19,8 @@ class Graph:
     penalties : ndarray
     interactions : ndarray, shape (penalties, d, d)
         In the data's units. They are K for the Gaussian and power families; the couplings, with the fields on the
-        diagonal, for ``"ising"``; and the norm of each pair's four couplings for ``"torus"``.
+        diagonal, for ``"ising"``; and the couplings alone for ``"ordinal"`` and ``"mixed"``, where a step between
+        ordered levels is one. A pair with an angle or with unordered categories has the norm of its couplings.
     criterion : ndarray
         For each penalty the extended BIC or the cross-validated loss, infinite where it was not worth finding.
     selected : int
@@ -38,6 +39,7 @@ class Graph:
     names: list[Any]
     _strengths: np.ndarray
     _scale: np.ndarray
+    _signed: np.ndarray
 
     @property
     def edges(self) -> list[tuple[int, int]]:
@@ -51,7 +53,7 @@ class Graph:
         -------
         pandas.DataFrame
             ``interaction`` is the refitted entry. ``strength`` is free of units and positive for attraction: the
-            partial correlation for a Gaussian.
+            partial correlation for a Gaussian. An edge to an angle or to unordered categories has no sign.
         """
         rows = [(self.names[i], self.names[j], self.refitted[i, j], self._strengths[i, j]) for i, j in self.edges]
         table = pd.DataFrame(rows, columns=["source", "target", "interaction", "strength"])
@@ -91,7 +93,7 @@ class Graph:
         return ax
 
     def plot_graph(self, ax: Any = None) -> Any:
-        """Draw the selected graph on a circle: blue for attraction, red for repulsion, wide for strong.
+        """Draw the selected graph on a circle: blue for attraction, red for repulsion, grey for no sign.
 
         Parameters
         ----------
@@ -106,7 +108,8 @@ class Graph:
         widest = max((abs(self._strengths[edge]) for edge in self.edges), default=1)
         for edge in self.edges:
             strength = self._strengths[edge] / widest
-            ax.plot(*places[list(edge)].T, color="C0" if strength > 0 else "C3", linewidth=0.3 + 4 * abs(strength))
+            colour = "0.4" if not self._signed[list(edge)].all() else "C0" if strength > 0 else "C3"
+            ax.plot(*places[list(edge)].T, color=colour, linewidth=0.3 + 4 * abs(strength))
         ax.scatter(*places.T, s=25, color="black", zorder=3)
         for name, (x, y) in zip(self.names, 1.07 * places, strict=True):
             side = "left" if x > 0.01 else "right" if x < -0.01 else "center"
