@@ -11,7 +11,8 @@ from sklearn.covariance import graphical_lasso
 from sklearn.metrics import roc_auc_score
 
 import sm_ppl.numpyro as sm
-from sm_ppl.estimation.graphs.lasso import Refit
+from sm_ppl.estimation.graphs.lasso import Solution
+from sm_ppl.estimation.graphs.selection import Refit
 
 warnings.simplefilter("ignore")
 
@@ -51,7 +52,7 @@ def area(path, k):
 
 
 def path_alone(x):
-    with patch("sm_ppl.api.graphs.refits", lambda loss, _: [Refit(loss.start, 0.0)]):
+    with patch("sm_ppl.api.graphs.refits", lambda lasso, *_: [Refit(Solution(lasso.loss.centre, lasso.loss), 0.0)]):
         return sm.fit_graph(x, family="truncated_gaussian", progress=False)
 
 

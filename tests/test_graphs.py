@@ -18,6 +18,7 @@ def chain_data(family, rng, rows, size):
         "square_root": (g := np.linspace(0.02, 45, 900), 2 * np.sqrt(g) - g, np.sqrt(g), -0.8),
         "gamma": (g := np.linspace(0.02, 25, 600), 3 * np.log(g) - g, np.sqrt(g), -0.8),
         "torus": (g := np.linspace(-np.pi, np.pi, 200), 0.5 * np.cos(g), np.sin(g), 1.2),
+        "ordinal": (g := np.arange(4.0), -0.2 * g * g, g - 1.5, 0.5),
         "ising": (g := np.array([0.0, 1.0]), -1.5 * g, g, 1.5),
     }[family]
     index = np.zeros((rows, size), int) + len(grid) // 8

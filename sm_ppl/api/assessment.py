@@ -23,9 +23,9 @@ from sm_ppl.planning.planner import Planner
 from sm_ppl.progress import progress_bar
 from sm_ppl.results.arviz import groups_of, to_arviz, with_group
 from sm_ppl.results.fit import Fit
-from sm_ppl.results.labels import find_labels
 from sm_ppl.results.origin import Origin
 from sm_ppl.tracing.blocks import Block
+from sm_ppl.tracing.labels import find_labels
 from sm_ppl.tracing.program import Run
 from sm_ppl.tracing.score_model import ScoreModel
 from sm_ppl.tracing.structure import Names, Selection

@@ -12,9 +12,9 @@ from sm_ppl.data.arguments import align_arguments, positional_names
 from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.results.arviz import by_site, columns_of, dataset, groups_of
 from sm_ppl.results.fit import Fit
-from sm_ppl.results.labels import find_labels
 from sm_ppl.results.origin import Origin
 from sm_ppl.tracing.host import Host
+from sm_ppl.tracing.labels import find_labels
 from sm_ppl.tracing.program import Program, Run, require_known
 from sm_ppl.tracing.site import Site
 from sm_ppl.tracing.structure import Selection, Structure, find_structure

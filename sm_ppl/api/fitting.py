@@ -17,8 +17,8 @@ from sm_ppl.planning.options import Options
 from sm_ppl.planning.planner import Planner, planned
 from sm_ppl.progress import progress_bar
 from sm_ppl.results.fit import Fit
-from sm_ppl.results.labels import find_labels
 from sm_ppl.results.origin import Origin
+from sm_ppl.tracing.labels import find_labels
 from sm_ppl.tracing.network import Network
 from sm_ppl.tracing.program import Program
 from sm_ppl.tracing.structure import Names, Selection

@@ -11,12 +11,12 @@ from sm_ppl.data.arguments import align_arguments, positional_names
 from sm_ppl.data.columns import Columns
 from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.results.fit import FACTS, Fit, history_table
-from sm_ppl.results.labels import Labels, find_labels
 from sm_ppl.results.origin import Origin, network_signature, require_same, require_signature
 from sm_ppl.results.saved_options import restore_keywords, unpack_options
 from sm_ppl.results.storage import read
 from sm_ppl.results.training import Training
 from sm_ppl.tracing.host import Host
+from sm_ppl.tracing.labels import Labels, find_labels
 from sm_ppl.tracing.network import Network
 from sm_ppl.tracing.potential import Potential
 from sm_ppl.tracing.program import Program

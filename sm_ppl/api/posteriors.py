@@ -18,12 +18,12 @@ from sm_ppl.planning.posteriors import sample, settled
 from sm_ppl.progress import progress_bar
 from sm_ppl.results.arviz import dataset, stored_name, to_arviz
 from sm_ppl.results.diagnostics import diagnose
-from sm_ppl.results.labels import Labels, find_labels
 from sm_ppl.samplers.chains import Draws
 from sm_ppl.samplers.run import Sampling
 from sm_ppl.surrogates.likelihood import Likelihood
 from sm_ppl.surrogates.matched import Calibrated
 from sm_ppl.tracing.draws import guide_draws, require_room_for, site_values
+from sm_ppl.tracing.labels import Labels, find_labels
 from sm_ppl.tracing.program import Program
 from sm_ppl.tracing.structure import Names, Selection, Structure, find_structure
 

@@ -11,8 +11,8 @@ from sm_ppl.planning.options import generator
 from sm_ppl.planning.predictive import Predictive
 from sm_ppl.results.arviz import dataset, to_arviz, with_group
 from sm_ppl.results.fit import Fit
-from sm_ppl.results.labels import find_labels
 from sm_ppl.tracing.host import Host
+from sm_ppl.tracing.labels import find_labels
 from sm_ppl.tracing.structure import Names, Selection
 
 _DATA_SETS = 1000

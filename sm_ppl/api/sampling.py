@@ -14,12 +14,12 @@ from sm_ppl.planning.mass import Unchecked, find_misplaced
 from sm_ppl.planning.options import generator
 from sm_ppl.results.arviz import dataset, to_arviz
 from sm_ppl.results.diagnostics import diagnose
-from sm_ppl.results.labels import Labels, find_labels
 from sm_ppl.samplers.annealed import annealed_langevin, plain_langevin
 from sm_ppl.samplers.chains import Draws
 from sm_ppl.samplers.densities import sample_density
 from sm_ppl.samplers.run import Sampling
 from sm_ppl.tracing.conditional import Conditional
+from sm_ppl.tracing.labels import Labels, find_labels
 from sm_ppl.tracing.network import Network
 from sm_ppl.tracing.score_model import Fitted, ScoreModel
 from sm_ppl.tracing.tails import require_normalizable

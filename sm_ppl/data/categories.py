@@ -43,18 +43,16 @@ def columns_of(value: Any, label: str, categories: bool) -> list[Column]:
 
 
 def _read(label: Any, column: Any) -> Column:
-    if isinstance(column, nw.Series) and column.dtype in (nw.Categorical, nw.Enum):
-        column = pd.Categorical(
-            column.to_list(), column.cat.get_categories().to_list(), nw.is_ordered_categorical(column)
-        )
+    series = None if isinstance(column, pd.Series) else nw.from_native(column, series_only=True, pass_through=True)
+    if isinstance(series, nw.Series) and series.dtype in (nw.Categorical, nw.Enum):
+        levels = series.cat.get_categories().to_list()
+        column = pd.Categorical(series.to_list(), levels, nw.is_ordered_categorical(series))
     declared, numbers = isinstance(getattr(column, "dtype", None), pd.CategoricalDtype), as_numbers(column)
     ordered = declared and column.dtype.ordered
     if numbers is not None and numbers.dtype.kind != "c" and not ordered:
         return Column(label, numbers.astype(float), "unordered" if declared else "number")
-    if (
-        not declared
-        and pd.api.types.infer_dtype(column := pd.Series(np.asarray(column, object)).fillna(np.nan)) != "string"
-    ):
+    column = column if declared else pd.Series(np.asarray(column, object))
+    if not declared and pd.api.types.infer_dtype(column.dropna()) != "string":
         raise ScoreMatchingError(f"Column {label!r} holds neither numbers, text nor categories. Convert it or drop it.")
     codes = pd.Categorical(column).codes
     return Column(label, np.where(codes < 0, np.nan, codes), "ordered" if ordered else "unordered", False)

@@ -8,6 +8,7 @@ from sm_ppl.backends.linalg import Spectrum
 from sm_ppl.errors import ScoreMatchingError, Uncalibrated
 from sm_ppl.estimation.function import EstimatingFunction
 from sm_ppl.estimation.newton import Minimum
+from sm_ppl.tracing.labels import name_entries
 
 _FLAT = 1e-10
 """The share of its curvature at a flat density below which a discrete loss has none left."""
@@ -90,8 +91,9 @@ def _require_finite_estimate(function: EstimatingFunction, anchor: np.ndarray) -
             lambda units: [units.copies @ np.square(function.gradients(units, anchor) @ directions[:, ~lost])]
         )
         shares = np.square(directions[:, lost] * flat.scale[:, None]).sum(1)
+        entries = name_entries(function.program, shares > 1e-4 * shares.max())
         raise Uncalibrated(
-            f"{function.label}: the estimate of {function.program.names(shares > 1e-4 * shares.max())} is infinite, "
+            f"{function.label}: the estimate of {entries} is infinite, "
             "because some combination of states never occurs in the data. Give it a prior.",
             temperature=float(1 / np.mean(variances / ratios[~lost])) if variances.any() else None,
         )

@@ -5,9 +5,9 @@ every entry is identified: see `Family.pack`.
 """
 
 from sm_ppl.families.counts import ConwayMaxwellPoisson
-from sm_ppl.families.directional import Bingham, FisherBingham, TorusGraph, VonMisesFisher
+from sm_ppl.families.directional import Bingham, FisherBingham, Kent, TorusGraph, VonMisesFisher
 from sm_ppl.families.fields import Autologistic, PottsField
-from sm_ppl.families.lattices import Ising, Potts
+from sm_ppl.families.lattices import Ising, OrdinalMRF, Potts
 from sm_ppl.families.pairwise import PairwisePower, PolynomialInteraction, TruncatedMultivariateNormal
 
 __all__ = [
@@ -16,6 +16,8 @@ __all__ = [
     "ConwayMaxwellPoisson",
     "FisherBingham",
     "Ising",
+    "Kent",
+    "OrdinalMRF",
     "PairwisePower",
     "PolynomialInteraction",
     "Potts",

@@ -6,6 +6,7 @@ import numpy as np
 from scipy.special import gammaln, roots_legendre
 
 from sm_ppl.backends import Array, Backend
+from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.families.base import Family, quadratic_form, side, upper
 from sm_ppl.supports import Circular, Sphere
 
@@ -102,6 +103,44 @@ class FisherBingham(Traceless):
         size = self._size(linear)
         parameters = {"linear": (linear, (size,)), "quadratic": (quadratic, (size * (size + 1) // 2 - 1,))}
         self._declare(lambda x: [x, traceless_form(self.backend, x)], Sphere(), size, **parameters)
+
+
+class Kent(FisherBingham):
+    """``exp(concentration mean . x + ovalness ((major . x)^2 - (minor . x)^2))`` on the sphere, after Kent (1982).
+
+    The major and minor axes are at right angles to the mean. The density has one mode if twice the ovalness is under
+    the concentration.
+
+    Parameters
+    ----------
+    concentration, ovalness : array
+    mean : array, shape (..., 3)
+        The mean direction. Its length does not matter.
+    angle : array
+        In radians, from the meridian towards the east, to the major axis. Half a turn gives the same density. At a pole
+        the meridian is that of the first coordinate.
+    """
+
+    def __init__(self, concentration: Array, ovalness: Array, mean: Array, angle: Array) -> None:
+        axes = self.axes(mean, angle)
+        major, minor = (axes[..., :, None, i] * axes[..., None, :, i] for i in (1, 2))
+        quadratic = self._array(ovalness)[..., None] * self.pack(major - minor)
+        super().__init__(self._array(concentration)[..., None] * axes[..., 0], quadratic)
+
+    @classmethod
+    def axes(cls, mean: Array, angle: Array) -> Array:
+        """Make the rotation whose columns are the mean direction, the major axis and the minor axis."""
+        xp, mean, angle = cls.backend.xp, cls._array(mean), cls._array(angle)[..., None]
+        if cls._size(mean) != 3:
+            raise ScoreMatchingError(f"Kent needs a mean with 3 coordinates, not shape {tuple(mean.shape)}.")
+        mean = mean / xp.sqrt(xp.sum(mean * mean, axis=-1, keepdims=True))
+        x, y, z = (mean[..., i] for i in range(3))
+        x = xp.where((x == 0) & (y == 0), 1e-8, x)
+        radius = xp.sqrt(x * x + y * y)
+        south = xp.stack([z * x / radius, z * y / radius, -radius], axis=-1)
+        east = xp.stack([-y / radius, x / radius, 0 * z], axis=-1)
+        major, minor = xp.cos(angle) * south + xp.sin(angle) * east, xp.cos(angle) * east - xp.sin(angle) * south
+        return xp.stack([mean + 0 * major, major, minor], axis=-1)
 
 
 class TorusGraph(Family):

@@ -39,24 +39,26 @@ class Sequential(Random):
         rng: np.random.Generator,
         provisional: bool,
     ) -> None:
-        count, low = GROUPS * -(-count // GROUPS), density.block.support.limits(density.block.width)[0]
-        weights, self.provisional = _regressions(_signs(like[:_POINTS] - low)), provisional
+        count, (low, high) = GROUPS * -(-count // GROUPS), density.block.support.limits(density.block.width)
+        weights, self.provisional = _regressions(_signs(like[:_POINTS] > low)), provisional
         signs, factor = np.ones((count, len(weights))), np.where(rng.random(count) < _WIDE, _FLATTENING, 1)
         for column, own in enumerate(weights.T, 1):
             signs[:, column] = np.where(rng.random(count) < expit(factor * (signs @ own)), 1, -1)
-        signs = np.concatenate([signs, _signs(density.points - low)])
+        signs = np.concatenate([signs, _signs(density.points > low)])
         log_odds = signs @ weights * signs[:, 1:]
         fitted, wide = (log_expit(each * log_odds).sum(1) for each in (1, _FLATTENING))
         log_weights = -np.logaddexp(np.log(1 - _WIDE) + fitted, np.log(_WIDE) + wide) - np.log(count)
         log_weights[count:] += 0 if provisional else np.log(ANCHOR)
-        grid = Grid((low + (signs[:, 1:] > 0))[:, None], log_weights[:, None])
+        grid = Grid((low + (high - low) * (signs[:, 1:] > 0))[:, None], log_weights[:, None])
         super().__init__(density, finite_nodes(density, grid, values), count, rng)
         self.source = f"by importance sampling, from {count:,} draws"
 
     @staticmethod
     def applies(density: Conditional) -> bool:
         support, width = density.block.support, density.block.width
-        return bool(support.discrete(width).all() and (np.diff(support.limits(width), axis=0) == 1).all())
+        return bool(
+            support.discrete(width).all() and (np.diff(support.limits(width), axis=0) == support.steps(width)).all()
+        )
 
     def redrawn(self, values: Sequence[Values], count: int) -> "Sequential":
         chosen = resample(self.shares(values).mean(1, keepdims=True)[None] + 1e-100, _POINTS, self.rng)[0, :, 0]
@@ -64,7 +66,7 @@ class Sequential(Random):
 
 
 def _signs(x: np.ndarray) -> np.ndarray:
-    """Zeros and ones as -1 and 1, after a column for the intercept."""
+    """Booleans as -1 and 1, after a column for the intercept."""
     return np.c_[np.ones(len(x)), 2 * x - 1]
 
 

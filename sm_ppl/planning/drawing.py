@@ -69,7 +69,7 @@ def draw_rows(
 def _is_enumerable(density: Conditional, rows: int) -> bool:
     """Whether a grid lists every state, and costs less than chains for so many rows."""
     support, width = density.block.support, density.block.width
-    states = np.diff(support.limits(width), axis=0)[0] + 1
+    states = np.diff(support.limits(width), axis=0)[0] / support.steps(width) + 1
     few = support.discrete(width).all() and (states <= MAX_CATEGORIES).all()
     return bool(few and states.prod() * prod(density.batch_shape) <= _CHAIN_WORK * width * rows)
 

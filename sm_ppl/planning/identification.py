@@ -14,6 +14,7 @@ from sm_ppl.estimation.newton import Minimum, Tick
 from sm_ppl.estimation.terms import ModelTerm
 from sm_ppl.planning.checks import Checks
 from sm_ppl.planning.edges import require_harmless_zeros
+from sm_ppl.tracing.labels import name_entries
 
 _FEW_SCORES = 5
 """The effective number of rows whose scores must move with a parameter that moves many rows' densities."""
@@ -48,8 +49,8 @@ def checked_minimum(function: EstimatingFunction, checks: Sequence[Checks], tick
     loose = np.any([each.loose for each in found], axis=0)
     if loose.any():
         raise Uncalibrated(
-            f"{function.label}: the loss is unbounded below in {program.names(loose)}. There may be too few rows, "
-            "columns that are collinear, or data so far from zero that it needs centring."
+            f"{function.label}: the loss is unbounded below in {name_entries(program, loose)}. There may be too few "
+            "rows, columns that are collinear, or data so far from zero that it needs centring."
         )
     remedy = "sm.Denoising" if function.quadratic else "sm.PseudoLikelihood"
     raise Uncalibrated(

@@ -16,6 +16,7 @@ from sm_ppl.surrogates.likelihood import Likelihood
 from sm_ppl.surrogates.modes import running_away
 from sm_ppl.tracing.conditional import Conditional
 from sm_ppl.tracing.incomplete import Incomplete
+from sm_ppl.tracing.labels import name_entries
 from sm_ppl.tracing.program import Program
 from sm_ppl.tracing.tails import find_impropriety
 
@@ -111,8 +112,8 @@ def peak_covariance(peaks: Peaks, point: np.ndarray, spectrum: Spectrum, has_pri
 
 def on_the_edge(program: Program, edge: np.ndarray) -> ScoreMatchingError:
     return ScoreMatchingError(
-        f"The estimate of {program.names(edge)} is on the edge of its constraint, where standard errors do not hold. "
-        "Relax the constraint, hold it with params=, or give it a prior and use sample_posterior."
+        f"The estimate of {name_entries(program, edge)} is on the edge of its constraint, where standard errors do not "
+        "hold. Relax the constraint, hold it with params=, or give it a prior and use sample_posterior."
     )
 
 
@@ -168,8 +169,8 @@ def _infinite(peaks: Peaks, flagged: np.ndarray) -> ScoreMatchingError:
         else "a limit of the model"
     )
     return ScoreMatchingError(
-        f"{peaks.function.label}: the estimate of {peaks.program.names(flagged)} is infinite, because {cause} fits "
-        "best. Give it a prior, or hold it with params=."
+        f"{peaks.function.label}: the estimate of {name_entries(peaks.program, flagged)} is infinite, because "
+        f"{cause} fits best. Give it a prior, or hold it with params=."
     )
 
 

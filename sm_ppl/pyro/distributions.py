@@ -8,7 +8,6 @@ from pyro.infer.autoguide.initialization import InitMessenger
 from pyro.poutine.block_messenger import BlockMessenger
 from pyro.poutine.runtime import _PYRO_STACK
 
-from sm_ppl import families
 from sm_ppl.backends.torch import Torch
 from sm_ppl.densities.censored import CensoredBase
 from sm_ppl.densities.field import MarkovFieldBase
@@ -48,21 +47,3 @@ class ExponentialFamily(ExponentialFamilyBase, Unnormalized):
 
 class MarkovField(MarkovFieldBase, Unnormalized):
     __doc__ = MarkovFieldBase.__doc__
-
-
-def _bind(family: type, base: type = ExponentialFamily) -> Any:
-    return type(family.__name__, (family, base), {"__doc__": family.__doc__, "__module__": __name__})
-
-
-Autologistic = _bind(families.Autologistic, MarkovField)
-Bingham = _bind(families.Bingham)
-ConwayMaxwellPoisson = _bind(families.ConwayMaxwellPoisson)
-FisherBingham = _bind(families.FisherBingham)
-Ising = _bind(families.Ising)
-PairwisePower = _bind(families.PairwisePower)
-PolynomialInteraction = _bind(families.PolynomialInteraction)
-Potts = _bind(families.Potts)
-PottsField = _bind(families.PottsField, MarkovField)
-TorusGraph = _bind(families.TorusGraph)
-TruncatedMultivariateNormal = _bind(families.TruncatedMultivariateNormal)
-VonMisesFisher = _bind(families.VonMisesFisher)

@@ -12,7 +12,7 @@ import xarray as xr
 from sm_ppl.backends import Arrays
 from sm_ppl.data.columns import Columns
 from sm_ppl.errors import ScoreMatchingError
-from sm_ppl.results.labels import Labels
+from sm_ppl.tracing.labels import Labels
 
 
 def stored_name(name: str) -> str:

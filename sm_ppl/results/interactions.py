@@ -24,7 +24,9 @@ class Interactions:
         self.family, self.nodes, self.blocks = family, rows.nodes, rows.nodes.blocks
         self.signed, self._units = self.blocks.sizes == 1, sparse.block_diag(self.nodes.units, "csr")
         self._is_precision = family in KINDS and KINDS[family].powers is not None
-        spreads = (self.nodes.statistics(rows.x).std(0) / self._units.diagonal())[self.blocks.starts]
+        by_node = np.split(self.nodes.statistics(rows.x), self.blocks.starts[1:], 1)
+        self._covariances = [np.atleast_2d(np.cov(each.T, ddof=0)) for each in by_node]
+        spreads = np.sqrt([each[0, 0] for each in self._covariances]) / self._units.diagonal()[self.blocks.starts]
         self.scale = np.where(self.signed & (family != "ising"), spreads, 1)
 
     def in_units(self, found: Solution) -> np.ndarray:
@@ -36,10 +38,15 @@ class Interactions:
         return self._by_pair(self._units @ (self._units @ matrix).T)
 
     def strengths(self, found: Solution) -> np.ndarray:
-        """Free of units. Where columns differ in kind, a coupling is times both their conditional sds."""
+        """The couplings of standardized columns. A continuous one's sd is that given the others, as in a Gaussian."""
         if self.family in ("ising", "torus"):
             return self.in_units(found)
-        roots = sparse.block_diag([np.linalg.cholesky(each).T for each in found.loss.covariances(found.matrix)], "csr")
+        covariances, group = list(self._covariances), self.nodes.groups[0]
+        if not group.is_discrete:
+            part, matrix = found.loss.split(found.matrix)[0]
+            for node, precision in zip(group.nodes, np.abs(part.own(matrix)[:, -1]), strict=True):
+                covariances[node] = np.array([[1 / precision]])
+        roots = sparse.block_diag([np.linalg.cholesky(each).T for each in covariances], "csr")
         return self._by_pair(roots @ (roots @ found.matrix).T)
 
     def _by_pair(self, matrix: np.ndarray) -> np.ndarray:

@@ -28,12 +28,17 @@ class Space:
         self.free = self.smooth.to_free(np.full((1, width - self.discrete), 0.5)).shape[1]
         integers = support.select(self._is_discrete) if mixed else support
         # Finite, since kernels pick out one coordinate's bounds by multiplying the others by zero.
-        self.lower, self.upper = np.clip(integers.limits(self.discrete) if self.discrete else [[], []], -1e18, 1e18)
+        limits: np.ndarray = np.clip(integers.limits(self.discrete) if self.discrete else [[], []], -1e18, 1e18)
+        # Kernels take unit steps, so states that lie farther apart are counted from the lowest.
+        self._steps = support.steps(width)[self._is_discrete]
+        self._origin = limits[0] * (self._steps > 1)
+        self.lower, self.upper = (limits - self._origin) / self._steps
         self.enumerable = self.upper - self.lower < MAX_CATEGORIES
         self._order = np.argsort(np.argsort(self._is_discrete, stable=True))
 
     def position(self, x: np.ndarray) -> np.ndarray:
-        return np.concatenate([self.smooth.to_free(x[..., ~self._is_discrete]), x[..., self._is_discrete]], -1)
+        states = (x[..., self._is_discrete] - self._origin) / self._steps
+        return np.concatenate([self.smooth.to_free(x[..., ~self._is_discrete]), states], -1)
 
     def split(self, positions: np.ndarray) -> list[np.ndarray]:
         return np.split(positions, [self.free], -1)
@@ -54,6 +59,10 @@ class Space:
 
     def row(self, free: Array, discrete: Array) -> tuple[Array, Array]:
         """The row at a position, and the log Jacobian."""
+        if (self._steps > 1).any():
+            discrete = (
+                self.backend.array(self._origin, discrete) + self.backend.array(1.0 * self._steps, discrete) * discrete
+            )
         if not self.free:
             return discrete, 0.0
         x, log_jacobian = self.smooth.from_free(self.backend, free)

@@ -28,8 +28,8 @@ class Sweeps:
         backend, name, self.rng = density.backend, density.block.parts[0].name, rng
         structure = density.run.sites[name].base.pairwise
         low, high = density.block.support.limits(1)[:, 0]
-        self.states, singles = np.arange(low, high + 1), structure.singles
-        self.data = (density.points - low).astype(int).clip(0, len(self.states) - 1)
+        self.states, singles = np.arange(low, high + 1, density.block.support.steps(1)[0]), structure.singles
+        self.data = np.searchsorted(self.states, density.points).clip(0, len(self.states) - 1)
 
         def natural(values: Any) -> dict[str, Array]:
             return {name: backend.array(density.at(values).run.sites[name].base.natural).reshape(-1)}

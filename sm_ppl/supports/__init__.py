@@ -3,7 +3,7 @@
 from sm_ppl.supports.base import Continuous, Scales, Support
 from sm_ppl.supports.box import Box
 from sm_ppl.supports.circular import Circular
-from sm_ppl.supports.integers import Integers
+from sm_ppl.supports.integers import Integers, Spins
 from sm_ppl.supports.parse import parse_support
 from sm_ppl.supports.product import Product
 from sm_ppl.supports.real import Real
@@ -22,6 +22,7 @@ __all__ = [
     "Scales",
     "Simplex",
     "Sphere",
+    "Spins",
     "Support",
     "parse_support",
 ]

@@ -122,6 +122,10 @@ class Support(ABC):
         moved = backend.numpy(self.from_free(backend, backend.array(moved))[0])
         return np.where(self.contains(backend, moved)[..., None], moved, x)
 
+    def steps(self, width: int) -> np.ndarray:
+        """The gap between the states of each discrete column."""
+        return np.full(width, getattr(self, "step", 1))
+
     def other(self, backend: Backend, x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """`near`, where no discrete entry is left as it was by chance."""
         moved, upper = self.near(backend, x, rng), self.limits(x.shape[-1])[1]

@@ -32,13 +32,14 @@ class Integers(Support):
     upper: float = np.inf
     methods = ("gibbs",)
     coordinatewise = True
+    step = 1
 
     def __str__(self) -> str:
         return f"the integers in [{self.lower:g}, {self.upper:g}]"
 
     @property
     def states(self) -> float:
-        return self.upper - self.lower + 1
+        return (self.upper - self.lower) / self.step + 1
 
     def contains(self, backend: Backend, x: np.ndarray) -> np.ndarray:
         return ((x >= self.lower) & (x <= self.upper) & (x == np.round(x))).all(-1)
@@ -109,3 +110,33 @@ class Integers(Support):
     def _wrap(self, backend: Backend, x: Array) -> Array:
         """For values less than one round away. A remainder of floats is many times slower."""
         return backend.xp.where(x > self.upper, x - self.states, backend.xp.where(x < self.lower, x + self.states, x))
+
+
+@dataclass(frozen=True)
+class Spins(Integers):
+    """Minus one and one."""
+
+    lower: float = -1
+    upper: float = 1
+    step = 2
+
+    def __str__(self) -> str:
+        return "the spins -1 and 1"
+
+    def contains(self, backend: Backend, x: np.ndarray) -> np.ndarray:
+        return (np.abs(x) == 1).all(-1)
+
+    def grid(self, backend: Backend, x: np.ndarray, halvings: int, inner: np.ndarray | None) -> Grid | None:
+        return tensor(Grid.of(np.array([-1.0, 1.0]), 0.0) for _ in x.T)
+
+    def near(self, backend: Backend, x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return x * rng.choice([-1, 1], x.shape)
+
+    def other(self, backend: Backend, x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return -x
+
+    def neighbours(self, backend: Backend, x: Array, spread: np.ndarray) -> tuple[Array, Array]:
+        return -x[None, None], x[None, None] >= self.lower
+
+    def adjacent(self, backend: Backend, x: Array) -> tuple[Array, Array]:
+        return self._existing(backend, x, backend.xp.stack([-x, -x]))

@@ -80,6 +80,9 @@ class Product(Continuous):
     def limits(self, width: int) -> np.ndarray:
         return self._merge(np, [support.limits(len(columns)) for support, columns in self._each()])
 
+    def steps(self, width: int) -> np.ndarray:
+        return self._merge(np, [support.steps(len(columns)) for support, columns in self._each()])
+
     def period(self, width: int) -> np.ndarray:
         return self._merge(np, [support.period(len(columns)) for support, columns in self._each()])
 

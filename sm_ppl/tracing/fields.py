@@ -12,7 +12,7 @@ from sm_ppl.densities.base import Part
 from sm_ppl.densities.field import MarkovFieldBase
 from sm_ppl.densities.unnormalized import UnnormalizedBase
 from sm_ppl.errors import ScoreMatchingError
-from sm_ppl.supports import Region, Support, parse_support
+from sm_ppl.supports import Region, Spins, Support, parse_support
 from sm_ppl.supports.frames import Ends
 from sm_ppl.tracing.blocks import Block, Rows
 from sm_ppl.tracing.program import Run
@@ -98,6 +98,8 @@ def local_support(run: Run, name: str, other: Run) -> tuple[Support, tuple[int, 
 
     with run.program.explaining(f"Site '{name}'"):
         ours, support = bounds(run), parse_support(backend, declared(run), event)
+        if isinstance(support, Spins):
+            raise ScoreMatchingError("spins take many rows. For one lattice, use Autologistic on zeros and ones.")
         varies = any(prod(end.shape[: max(end.ndim - len(event), 0)]) > 1 for end in ours)
         if isinstance(support, Region):
             x = np.nan_to_num(backend.numpy(run.sites[name].value)).reshape(-1, prod(event))

@@ -174,10 +174,6 @@ class Quadratic(NodeLoss):
     def temperatures(self, matrix: np.ndarray) -> np.ndarray:
         return np.square(self.design.slopes).sum((0, 2)) / (self._residuals(matrix) ** 2 / self.shares).sum((0, 2))
 
-    def covariances(self, matrix: np.ndarray) -> np.ndarray:
-        """As if the nodes were Gaussian."""
-        return 1 / np.abs(self.own(matrix)[:, -1, None, None])
-
     def _fields(self, matrix: np.ndarray) -> np.ndarray:
         return (self.values @ matrix).reshape(self.design.slopes.shape)
 

@@ -138,9 +138,6 @@ class Expansion(NodeLoss):
     def temperatures(self, matrix: np.ndarray) -> np.ndarray:
         return np.ones(self.nodes)
 
-    def covariances(self, matrix: np.ndarray) -> np.ndarray:
-        return self.moved(matrix, 1.0, True).in_fields.sum(0)
-
     def moved(self, matrix: np.ndarray, share: float, fresh: bool) -> "Expansion":
         other = copy(self)
         other._expand(matrix, self.own(matrix, share), fresh)

@@ -12,12 +12,12 @@ import numpy as np
 
 from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.estimation.graphs.groups import Nodes
-from sm_ppl.estimation.graphs.lasso import TOLERANCE, Lasso, Solution
+from sm_ppl.estimation.graphs.lasso import ROUGH, Lasso, Solution
 
 LEAST_TOGETHER = 3
 """The rows that must have both of two columns for an edge to join them."""
 
-_COPIES, _COPIED_ROWS = (2, 10), 25_000
+_COPIES, _COPIED_ROWS = (2, 10), 12_000
 """The fewest and the most completions of an incomplete row, and about how many all rows get between them."""
 
 _MAX_ROUNDS, _SWEEPS = 100, 2
@@ -78,14 +78,14 @@ class Rows:
         # A round removes about the share of its error that the seen cells inform on, down to a tenth of the noise.
         informed = 0.7 * self.together[lasso.allowed].min(initial=len(self.x)) / len(self.x)
         needed = np.log(10 * np.sqrt(len(self.x))) / -np.log1p(-informed)
-        found = lasso.solve(lasso.loss, lasso.loss.centre, penalty, 30 * TOLERANCE)
+        found = lasso.solve(lasso.loss, lasso.loss.centre, penalty, ROUGH)
         for done in range(_MAX_ROUNDS):
             self._draw(x, gaps, found)
             # Once only noise is left, a move tends to undo the last (Pflug, 1983).
             if done >= needed and np.vdot(lasso.solver.metric * moves[-1], moves[-2]) <= 0:
                 break
             loss, before = self.nodes.loss(x, count, found.loss), found.matrix
-            found = Lasso(self.nodes, loss, ridge, factors).solve(loss, before, penalty, 30 * TOLERANCE)
+            found = Lasso(self.nodes, loss, ridge, factors).solve(loss, before, penalty, ROUGH)
             moves = [moves[-1], found.matrix - before]
         return x, count
 

@@ -9,15 +9,25 @@ from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.estimation.graphs.groups import Nodes
 from sm_ppl.estimation.graphs.losses import GraphLoss
 
-TOLERANCE = 1e-6
 _MAX_ITERATIONS = 20_000
 _NEWTON_STEPS, _HALVINGS = 40, 20
 
-_NEWTON_SLACK = 50
-"""How many times the tolerance of its inner steps Newton's method may leave."""
+_FORCING = 0.01
+"""The share of its first move at which the search for one of Newton's steps may end."""
 
 _STALE = 0.15
 """A step of Newton's that is over this share of the last calls for the curvature at the new point."""
+
+
+class Accuracy(NamedTuple):
+    """The last `move` on a quadratic, in units of the data, and the `error` of Newton's method, in standard errors."""
+
+    move: float
+    error: float
+    iterations: int = _MAX_ITERATIONS
+
+
+FINE, ROUGH = Accuracy(1e-6, 0.01), Accuracy(1e-4, 0.1)
 
 
 class Solution(NamedTuple):
@@ -43,20 +53,18 @@ class Solver:
         self.by_pair = self.blocks.sums(curvature) / np.outer(self.blocks.sizes, self.blocks.sizes)
         self.metric = self.blocks.expand(self.by_pair)
 
-    def solve(
-        self, loss: GraphLoss, matrix: np.ndarray, penalty: np.ndarray | float, tolerance: float, iterations: int
-    ) -> Solution:
+    def solve(self, loss: GraphLoss, matrix: np.ndarray, penalty: np.ndarray | float, accuracy: Accuracy) -> Solution:
         if not loss.is_exact and (loss.centre * ~self.edges).any():
             loss = loss.moved(loss.centre * self.edges, fresh=False)
         previous = 0.0
         for _ in range(_NEWTON_STEPS):
-            matrix, converged = self._descend(loss, matrix, penalty, tolerance, iterations)
+            matrix, converged = self._descend(loss, matrix, penalty, accuracy.move, accuracy.iterations)
             if loss.is_exact:
                 return Solution(matrix, loss, converged)
             step = matrix - loss.centre
             length = np.sqrt(max((self.metric * step * step).max() / self.size**2, loss.decrement))
             rate = min(length / previous, 1) if previous else 1
-            if length * rate < _NEWTON_SLACK * tolerance:
+            if length * rate < accuracy.error / np.sqrt(loss.rows):
                 return Solution(matrix, loss, converged)
             level = self._total(loss.level, loss.centre, penalty)
             for share in 0.5 ** np.arange(_HALVINGS):
@@ -90,8 +98,11 @@ class Solver:
             new *= self.blocks.expand(np.maximum(norms - self.length * threshold, 0) / (norms + 1e-300))
             move = new - matrix
             squares = self.metric * move * move
-            if squares.max() <= (tolerance * self.size * min(self.length, 1)) ** 2:
+            size = np.sqrt(squares.max()) / self.size / min(self.length, 1)
+            if size <= tolerance:
                 return new, True
+            if len(recent) == 1 and not loss.is_exact:
+                tolerance = max(tolerance, _FORCING * np.sqrt(squares.max()) / self.size / self.length)
             value, new_gradient = both(new)
             if not value <= max(recent[-10:]) - 1e-4 * squares.sum() / self.length + 1e-13 * abs(value):
                 self.length /= 4
@@ -136,8 +147,8 @@ class Lasso:
             last, before = self.solve(last.loss, start, penalty), last.matrix
             yield last
 
-    def solve(self, loss: GraphLoss, start: np.ndarray, penalty: float, tolerance: float = TOLERANCE) -> Solution:
-        found = self.solver.solve(loss, start, penalty * self.factors, tolerance, _MAX_ITERATIONS)
+    def solve(self, loss: GraphLoss, start: np.ndarray, penalty: float, accuracy: Accuracy = FINE) -> Solution:
+        found = self.solver.solve(loss, start, penalty * self.factors, accuracy)
         if not found.converged:
             sizes = loss.blocks.norms(found.matrix) * np.sqrt(self.solver.by_pair)
             first, second = (self.nodes.names[i] for i in np.unravel_index(sizes.argmax(), sizes.shape))

@@ -68,10 +68,6 @@ class NodeLoss(ABC):
     def temperatures(self, matrix: np.ndarray) -> np.ndarray:
         """What makes each node's loss vary like its conditional log likelihood."""
 
-    @abstractmethod
-    def covariances(self, matrix: np.ndarray) -> np.ndarray:
-        """Of each node's statistics given the other nodes, on average over the rows."""
-
     def moved(self, matrix: np.ndarray, share: float, fresh: bool) -> Self:
         """Expanded at `matrix`, after a `share` of Newton's step. Unless `fresh`, it keeps its curvature."""
         return self
@@ -119,10 +115,6 @@ class GraphLoss:
 
     def temperatures(self, matrix: np.ndarray) -> np.ndarray:
         return self._by_node([part.temperatures(own) for part, own in self.split(matrix)])
-
-    def covariances(self, matrix: np.ndarray) -> list[np.ndarray]:
-        found = [each for part, own in self.split(matrix) for each in part.covariances(own)]
-        return [found[index] for index in self._orders[0]]
 
     def held_out(self, matrix: np.ndarray, other: "GraphLoss") -> float:
         return sum(part.held_out(own, its) for (part, own), its in zip(self.split(matrix), other.parts, strict=True))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sm_ppl.estimation.graphs.gaps import Rows
-from sm_ppl.estimation.graphs.lasso import TOLERANCE, Lasso, Solution, Solver
+from sm_ppl.estimation.graphs.lasso import ROUGH, Lasso, Solution, Solver
 
 _PATIENCE = 10
 _FOLDS = 5
@@ -32,7 +32,7 @@ def refits(lasso: Lasso, rows: Rows, graphs: np.ndarray) -> Iterator[Refit]:
             # The weighted losses are like conditional log likelihoods, which count each edge from both its ends.
             old, weights = now.solution, loss.temperatures(now.solution.matrix)
             solver = Solver(loss, lasso.nodes.prior / loss.rows, weights, graph)
-            new = solver.solve(old.loss, old.matrix, 0.0, (100 if loss.is_exact else 10) * TOLERANCE, _ITERATIONS)
+            new = solver.solve(old.loss, old.matrix, 0.0, ROUGH._replace(iterations=_ITERATIONS))
             change = loss.rows * weights @ (new.loss.evaluate(new.matrix)[0] - old.loss.evaluate(old.matrix)[0])
             now = Refit(new, now.criterion + change + (prices[graph].sum() - prices[previous].sum()) / 2)
             least, since = (now.criterion, 0) if now.criterion < least else (least, since + 1)

@@ -12,8 +12,11 @@ from sm_ppl.data.columns import Columns
 from sm_ppl.data.tables import as_table
 from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.tracing.draws import reported
-from sm_ppl.tracing.program import Run
+from sm_ppl.tracing.pairs import find_owners
+from sm_ppl.tracing.program import Program, Run
 from sm_ppl.tracing.site import Site
+
+_MOST_NAMED = 4
 
 
 @dataclass
@@ -55,7 +58,34 @@ def find_labels(run: Run) -> Labels:
         if (table := as_table(given)) and (columns := pd.Index(table.labels)).is_unique:
             axes = [(name, 1) for name in holders] + _following(run, argument, len(columns))
             _name_axes(labels, axes, f"{argument}_column", columns)
+            _name_pairs(labels, run, argument, columns, axes)
     return labels
+
+
+def name_entries(program: Program, flags: np.ndarray) -> str:
+    """For a message: the sites that own the flagged coordinates, and which of their entries those are."""
+    run, found = program.probe(0), []
+    labels = find_labels(run)
+    for argument, array in program.arguments.arrays.items():
+        if array.ndim == 2 and argument not in program.arguments.tables:
+            _name_pairs(labels, run, argument, pd.Index([f"column {i}" for i in range(array.shape[1])]), [])
+    for parameter in program.parameters:
+        shape = tuple(run.values[parameter.name].shape)
+        # Only then is a coordinate an entry.
+        if shape and shape == parameter.free_shape and parameter.name in labels.dims and not parameter.layer:
+            found += np.array(labels.entries(parameter.name, shape))[flags[parameter.place]].tolist()
+    more = f" and {len(found) - _MOST_NAMED} more" * (len(found) > _MOST_NAMED)
+    return program.names(flags) + f" (at {', '.join(found[:_MOST_NAMED])}{more})" * bool(found)
+
+
+def _name_pairs(labels: Labels, run: Run, argument: str, columns: pd.Index, named: list[tuple[str, int]]) -> None:
+    """The other axes that have an entry for each column, for each pair or for both."""
+    dims: dict[Any, str] = {tuple((i,) for i in range(len(columns))): f"{argument}_column"}
+    for axis, owners in find_owners(run, argument).items():
+        index = pd.Index([", ".join(str(columns[i]) for i in each) for each in owners])
+        if axis not in named and axis[0] in labels.dims and index.is_unique:
+            dim = dims.setdefault(owners, f"{argument}_pair" + f"_{len(dims)}" * (len(dims) > 1))
+            _name_axes(labels, [axis], dim, columns if dim.endswith("_column") else index)
 
 
 def _equal(a: np.ndarray, b: np.ndarray) -> bool:
