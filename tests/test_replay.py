@@ -37,7 +37,8 @@ def make_cases():
     counts, flags, mask = whole(3, 4), whole(3, 4) > 0, whole(4) > 0
     rough = torch.tensor([[1, nan, 2, nan], [-inf, -inf, -inf, -inf], [0, inf, 3, 3], [0, -2, 0, 1.5]]).double()
 
-    smooth = "acos asin atan cos cosh exp expm1 log log1p log2 reciprocal rsqrt sin sinh sqrt tan tanh erf erfc i0 "
+    smooth = "acos asin asinh atan cos cosh exp expm1 log log1p log2 reciprocal rsqrt sin sinh sqrt tan tanh erf "
+    smooth += "erfc i0 "
     smooth += "lgamma digamma sigmoid"
     exact = "abs ceil floor round neg sign sgn relu isnan logical_not"
     add(f"{smooth} {exact} silu softplus log_sigmoid_forward", edges)

@@ -109,7 +109,7 @@ def _unchanged(x: Array, *shape: Any, **layout: Any) -> Array:
     return x
 
 
-_SAME = """abs acos asin atan atan2 bitwise_and bitwise_not bitwise_or ceil cos cosh dot exp expm1 floor log log1p
+_SAME = """abs acos asin asinh atan atan2 bitwise_and bitwise_not bitwise_or ceil cos cosh dot exp expm1 floor log log1p
 log2 logaddexp maximum minimum reciprocal remainder sin sinh sqrt tan tanh"""
 
 ARITHMETIC: dict[str, Function] = {

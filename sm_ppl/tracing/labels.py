@@ -56,9 +56,11 @@ def find_labels(run: Run) -> Labels:
         if isinstance(index, pd.Index) and index.is_unique and not index.equals(pd.RangeIndex(len(index))):
             _name_axes(labels, [(name, 0) for name in holders], f"{argument}_row", index)
         if (table := as_table(given)) and (columns := pd.Index(table.labels)).is_unique:
-            axes = [(name, 1) for name in holders] + _following(run, argument, len(columns))
+            _name_axes(labels, [(name, 1) for name in holders], f"{argument}_column", columns)
+            # Three pairs can follow three columns through a shuffle, so what reads the columns comes first.
+            read = _name_readers(labels, run, argument, columns)
+            axes = [axis for axis in _following(run, argument, len(columns)) if axis not in read]
             _name_axes(labels, axes, f"{argument}_column", columns)
-            _name_pairs(labels, run, argument, columns, axes)
     return labels
 
 
@@ -68,7 +70,7 @@ def name_entries(program: Program, flags: np.ndarray) -> str:
     labels = find_labels(run)
     for argument, array in program.arguments.arrays.items():
         if array.ndim == 2 and argument not in program.arguments.tables:
-            _name_pairs(labels, run, argument, pd.Index([f"column {i}" for i in range(array.shape[1])]), [])
+            _name_readers(labels, run, argument, pd.Index([f"column {i}" for i in range(array.shape[1])]))
     for parameter in program.parameters:
         shape = tuple(run.values[parameter.name].shape)
         # Only then is a coordinate an entry.
@@ -78,14 +80,16 @@ def name_entries(program: Program, flags: np.ndarray) -> str:
     return program.names(flags) + f" (at {', '.join(found[:_MOST_NAMED])}{more})" * bool(found)
 
 
-def _name_pairs(labels: Labels, run: Run, argument: str, columns: pd.Index, named: list[tuple[str, int]]) -> None:
-    """The other axes that have an entry for each column, for each pair or for both."""
-    dims: dict[Any, str] = {tuple((i,) for i in range(len(columns))): f"{argument}_column"}
-    for axis, owners in find_owners(run, argument).items():
+def _name_readers(labels: Labels, run: Run, argument: str, columns: pd.Index) -> list[tuple[str, int]]:
+    """Name and list the axes that have an entry for each column, for each pair or for both."""
+    singles, found = tuple((i,) for i in range(len(columns))), find_owners(run, argument)
+    dims: dict[Any, str] = {singles: f"{argument}_column"}
+    for axis, owners in found.items():
         index = pd.Index([", ".join(str(columns[i]) for i in each) for each in owners])
-        if axis not in named and axis[0] in labels.dims and index.is_unique:
+        if axis[0] in labels.dims and index.is_unique:
             dim = dims.setdefault(owners, f"{argument}_pair" + f"_{len(dims)}" * (len(dims) > 1))
-            _name_axes(labels, [axis], dim, columns if dim.endswith("_column") else index)
+            _name_axes(labels, [axis], dim, columns if owners == singles else index)
+    return list(found)
 
 
 def _equal(a: np.ndarray, b: np.ndarray) -> bool:
