@@ -2,7 +2,7 @@ site_name: sm_ppl
 theme: readthedocs
 nav:
   - index.md
-  - Getting started: [pyro.md, numpyro.md]
+  - Getting started: [pyro.md, numpyro.md, recipes.md, alternatives.md]
   - Guides: [models.md, choosing.md, supports.md, checks.md, likelihood.md, analyses.md, fields.md, networks.md, graphs.md, scale.md, saving.md]
   - Reference: [api.md, mathematics.md, benchmarks.md, architecture.md]
 validation:

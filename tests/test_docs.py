@@ -3,6 +3,7 @@
 import re
 import runpy
 import sys
+from itertools import permutations
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -103,14 +104,31 @@ def fields(page, printed):
     assert_close(draws(page.smoothed, "effect").mean(0), np.log(page.rates), atol=0.6)
 
 
+def graphs(page, printed):
+    assert sorted(page.graph.edges) == [(0, 1), (1, 2), (2, 3)]
+    assert page.survey.to_networkx().has_edge("Sex", "Height")
+
+
+def recipes(page, printed):
+    means = page.looms.groupby("wool")["breaks"].mean()
+    assert_close(page.breaks.summary()["estimate"]["beta[wool B]"], np.log(means["B"] / means["A"]), atol=1e-3)
+    assert_close(draws(page.directions, "angle").mean(), np.pi / 2, atol=0.2)  # The wide axis points east.
+    assert (page.mode.inv() * page.rotations.mean()).magnitude() < 1e-2
+    assert_close(page.decode(page.encode(page.orders)), page.orders)
+    every, own = (np.square(each - np.arange(5)).sum(1) for each in (list(permutations(np.arange(5))), page.orders))
+    assert_close(special.softmax(-page.rankings.params["agreement"] * every) @ every, own.mean(), 1e-4)
+    assert_printed(printed, "coupling[N1, N2]", 0.49, 0.03)
+
+
 CHECKS = {
+    "recipes": recipes,
     "fields": fields,
     "analyses": analyses,
     "README": geyser,
     "architecture": lambda page, _: assert_recovers(page.fit, 0, 0.1),
     "checks": lambda page, _: assert_close(page.laplace.score(np.array([-2.0, 3.0])), [1, -1]),
     "choosing": lambda page, _: assert_close(np.quantile(draws(page.draws, "x"), [0.16, 0.84]), [-1, 1], atol=0.3),
-    "graphs": lambda page, _: assert_close(sorted(page.graph.edges), [(0, 1), (1, 2), (2, 3)]),
+    "graphs": graphs,
     "likelihood": likelihood,
     "models": lambda page, _: assert_recovers(page.fit, 2, 0.2, "rate"),
     "networks": networks,
