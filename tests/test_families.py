@@ -206,3 +206,18 @@ def test_spins_go_through_the_verbs_as_a_ring_that_can_be_summed(one, rng, colum
         assert_mean(agreement(np.asarray(found)).reshape(1, -1), expected)
     with pytest.raises(ScoreMatchingError, match="spins -1 and 1"):
         one.sm.fit(model, x > 0)
+
+
+@pytest.mark.numpyro
+def test_a_mixture_of_spins_holds_only_spins(one):
+    def model(x):
+        parts = [one.sm.Ising(one.array([field, field]), one.array([0.0]), spins=True) for field in (-1, 1)]
+        weights = one.dist.Categorical(one.array([0.25, 0.75]))
+        stacked = one.sm.Ising(one.array([[-1, -1], [1, 1]]), one.array([0.0]), spins=True)
+        one.observe(
+            one.dist.MixtureSameFamily(weights, stacked) if one.is_pyro else one.dist.MixtureGeneral(weights, parts), x
+        )
+
+    found = one.sm.sample(one.sm.from_model(model, np.array([[1.0, -1], [-1, 1]])), seed=0)["posterior"]["x"]
+    assert set(np.unique(found)) == {-1, 1}
+    assert_mean(found, np.tanh(1) / 2)

@@ -20,6 +20,7 @@ def test_three_columns_are_told_from_their_three_pairs(lib, rng):
         field, coupling = lib.normal("field", 1, 3), lib.normal("scale", 0.1, loc=1) * lib.normal("unit", 1, 3)
         lib.host.deterministic("coupling", coupling)
         lib.host.deterministic("matrix", lib.sm.Ising.unpack(coupling))
+        lib.host.deterministic("sorted", coupling[coupling.argsort()])
         lib.normal("other", 1, 3)
         lib.observe(lib.sm.Ising(field, coupling), x)
 
@@ -27,6 +28,7 @@ def test_three_columns_are_told_from_their_three_pairs(lib, rng):
     posterior = lib.sm.sample_posterior(model, x, num_samples=10, num_warmup=20, seed=0)["posterior"]
     assert [list(posterior[name].x_pair) for name in ("unit", "coupling")] == [PAIRS, PAIRS]
     assert list(posterior["field"].x_column) == list(x) and posterior["other"].dims[-1] == "other_dim_0"
+    assert posterior["sorted"].dims[-1] == "sorted_dim_0"
     assert_close(posterior["matrix"].sel(x_column="a", x_column_2="$c$"), posterior["coupling"].sel(x_pair="a, $c$"))
 
 

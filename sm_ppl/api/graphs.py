@@ -7,7 +7,7 @@ import numpy as np
 
 from sm_ppl.api.base import Verb
 from sm_ppl.backends import Backend
-from sm_ppl.data.categories import Column, columns_of
+from sm_ppl.data.categories import Column, read_columns
 from sm_ppl.errors import ScoreMatchingError, listed, require_choice, require_room, warn
 from sm_ppl.estimation.graphs.families import FAMILIES, KINDS, make_nodes
 from sm_ppl.estimation.graphs.gaps import LEAST_TOGETHER, Rows
@@ -117,7 +117,7 @@ def _select(rows: Rows, report: Interactions, given: np.ndarray | None, select: 
 
 
 def _read(backend: Backend, x: Any, family: str, missing: str) -> list[Column]:
-    columns = columns_of(x, "x", family not in KINDS)
+    columns = read_columns(x, "x", family not in KINDS)
     if len(columns) < 2 or len(columns[0].values) < _MIN_ROWS:
         raise ScoreMatchingError(f"x must be a table with at least {_MIN_ROWS} rows and 2 columns.")
     if len({column.label for column in columns}) < len(columns):

@@ -30,7 +30,7 @@ CONTINUOUS = frozenset(_CONTINUOUS.split())
 DegreeRule = Callable[[str, Sequence[float], Any], float]
 
 
-def degree_of(operation: str, inputs: Sequence[float], exponent: Any = None) -> float:
+def degree_of(operation: str, inputs: Sequence[float], exponent: Any) -> float:
     """A bound on the degree of a floating-point result, from those of its inputs. Infinity means no polynomial.
 
     Integers and booleans that depend on the input have infinite degree, so indices and conditions need no rule.
@@ -56,7 +56,7 @@ def degree_of(operation: str, inputs: Sequence[float], exponent: Any = None) -> 
     return inf
 
 
-def continuity_of(operation: str, inputs: Sequence[float], exponent: Any = None) -> float:
+def continuity_of(operation: str, inputs: Sequence[float], exponent: Any) -> float:
     """As `degree_of`, but finite for any result that is continuous in the input."""
     power = operation in ("pow", "integer_pow") and isinstance(exponent, int | float) and exponent > 0
     return max(inputs) if power or operation in CONTINUOUS else degree_of(operation, inputs, exponent)

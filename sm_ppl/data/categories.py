@@ -31,7 +31,7 @@ class Column:
         return int(np.nanmax(self.codes, initial=-1)) + 1
 
 
-def columns_of(value: Any, label: str, categories: bool) -> list[Column]:
+def read_columns(value: Any, label: str, categories: bool) -> list[Column]:
     """Only with `categories` may columns hold anything but numbers."""
     table = as_table(value)
     if table and categories:
@@ -43,6 +43,8 @@ def columns_of(value: Any, label: str, categories: bool) -> list[Column]:
 
 
 def _read(label: Any, column: Any) -> Column:
+    if isinstance(getattr(column, "dtype", None), pd.ArrowDtype):
+        column = column.array.__arrow_array__()
     series = None if isinstance(column, pd.Series) else nw.from_native(column, series_only=True, pass_through=True)
     if isinstance(series, nw.Series) and series.dtype in (nw.Categorical, nw.Enum):
         levels = series.cat.get_categories().to_list()
@@ -54,5 +56,10 @@ def _read(label: Any, column: Any) -> Column:
     column = column if declared else pd.Series(np.asarray(column, object))
     if not declared and pd.api.types.infer_dtype(column.dropna()) != "string":
         raise ScoreMatchingError(f"Column {label!r} holds neither numbers, text nor categories. Convert it or drop it.")
+    if not declared and pd.to_numeric(column.dropna(), errors="coerce").notna().mean() > 0.5:
+        raise ScoreMatchingError(
+            f"Column {label!r} is text that holds mostly numbers. Convert it, as with pd.to_numeric(errors='coerce'), "
+            "or declare it categorical."
+        )
     codes = pd.Categorical(column).codes
     return Column(label, np.where(codes < 0, np.nan, codes), "ordered" if ordered else "unordered", False)

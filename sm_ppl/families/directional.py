@@ -117,8 +117,8 @@ class Kent(FisherBingham):
     mean : array, shape (..., 3)
         The mean direction. Its length does not matter.
     angle : array
-        In radians, from the meridian towards the east, to the major axis. Half a turn gives the same density. At a pole
-        the meridian is that of the first coordinate.
+        In radians, from due south towards the east, to the major axis: its compass bearing is minus this. Half a turn
+        gives the same density. At a pole the meridian is that of the first coordinate.
     """
 
     def __init__(self, concentration: Array, ovalness: Array, mean: Array, angle: Array) -> None:

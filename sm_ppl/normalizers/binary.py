@@ -55,10 +55,7 @@ class Sequential(Random):
 
     @staticmethod
     def applies(density: Conditional) -> bool:
-        support, width = density.block.support, density.block.width
-        return bool(
-            support.discrete(width).all() and (np.diff(support.limits(width), axis=0) == support.steps(width)).all()
-        )
+        return bool((density.block.support.counts(density.block.width) == 2).all())
 
     def redrawn(self, values: Sequence[Values], count: int) -> "Sequential":
         chosen = resample(self.shares(values).mean(1, keepdims=True)[None] + 1e-100, _POINTS, self.rng)[0, :, 0]

@@ -68,10 +68,10 @@ def draw_rows(
 
 def _is_enumerable(density: Conditional, rows: int) -> bool:
     """Whether a grid lists every state, and costs less than chains for so many rows."""
-    support, width = density.block.support, density.block.width
-    states = np.diff(support.limits(width), axis=0)[0] / support.steps(width) + 1
-    few = support.discrete(width).all() and (states <= MAX_CATEGORIES).all()
-    return bool(few and states.prod() * prod(density.batch_shape) <= _CHAIN_WORK * width * rows)
+    states = density.block.support.counts(width := density.block.width)
+    return bool(
+        states.max() <= MAX_CATEGORIES and states.prod() * prod(density.batch_shape) <= _CHAIN_WORK * width * rows
+    )
 
 
 def draw_counts(density: Conditional, chains: int, count: int, rng: np.random.Generator) -> Draws | None:

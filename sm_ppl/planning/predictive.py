@@ -86,11 +86,7 @@ class Predictive:
         require_room(self._count * sum(prod(array.shape) for array in arrays), f"{THIN}, or pass fewer rows.")
 
     def _density(self, block: Block, known: Arrays) -> Conditional:
-        if block.summed:
-            raise ScoreMatchingError(
-                f"{block.label} has a factor that is summed over rows, so single rows have no density. Give the "
-                "factor one value for each row."
-            )
+        block.require_rows()
         few = notable_values(self.program.backend, known)
         return Conditional(with_normalized_leaves(self.program.run(few[0]), [block], few), block, few[1:])
 

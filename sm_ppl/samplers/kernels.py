@@ -1,12 +1,13 @@
 """Markov kernels, as pure functions of their noise. Positions have shape (chains, rows, width)."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.random import Generator
 
-from sm_ppl.backends import Array
+from sm_ppl.backends import Array, Function
 from sm_ppl.samplers.adaptation import multiply
 from sm_ppl.samplers.space import Space, Target
 
@@ -60,15 +61,26 @@ class MalaNoise(NamedTuple):
 
 
 def mala(target: Target, state: State, noise: MalaNoise, tuning: Tuning) -> tuple[State, Info]:
-    """A Metropolis-adjusted Langevin step (Roberts and Tweedie, 1996), written as one leapfrog step."""
-    xp, step_size = target.space.backend.xp, tuning.step_size * noise.jitter
+    """A Metropolis-adjusted Langevin step (Roberts and Tweedie, 1996)."""
+    xp = target.space.backend.xp
+
+    def propose(free: Array) -> State:
+        return State(free, state.discrete, *target.evaluate(free, state.discrete), noise.normal)
+
+    return leapfrog(xp, state, noise, tuning, propose, partial(_metropolis, xp))
+
+
+def leapfrog(
+    xp: Any, state: Any, noise: MalaNoise, tuning: Tuning, propose: Function, accept: Function
+) -> tuple[Any, Info]:
+    """MALA as one leapfrog step. `propose` gives the state at a position, and `accept` is as `_metropolis`."""
+    step_size = tuning.step_size * noise.jitter
     size = step_size[..., None]
     momentum = noise.normal + size / 2 * multiply(xp, tuning.root, state.score, transpose=True)
-    free = state.free + size * multiply(xp, tuning.root, momentum)
-    proposal = State(free, state.discrete, *target.evaluate(free, state.discrete), noise.normal)
+    proposal = propose(state.free + size * multiply(xp, tuning.root, momentum))
     momentum = momentum + size / 2 * multiply(xp, tuning.root, proposal.score, transpose=True)
     kinetic, final_kinetic = (xp.sum(each * each, axis=-1) / 2 for each in (noise.normal, momentum))
-    state, rate, accepted = _metropolis(xp, state, proposal, kinetic - final_kinetic, noise.acceptance)
+    state, rate, accepted = accept(state, proposal, kinetic - final_kinetic, noise.acceptance)
     return state, Info(rate, accepted, xp.zeros_like(accepted), step_size, kinetic - state.log_density)
 
 

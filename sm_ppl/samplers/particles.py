@@ -130,7 +130,7 @@ class Particles:
         """Go as far towards the time `end` as the weights allow. Returns x, time, beta and log weights."""
         tilt, slope = self._evaluate(x)
         score = self.backend.numpy(self.chains.state.learned)
-        goal = np.maximum(beta, self._temperature(x, slope, time, end))
+        goal = np.maximum(beta, self._temperature(x, slope, end))
         flow = (self._variance(time) - self._variance(end)) / 2 * score
         first_order = (goal - beta) * tilt + beta * (slope * flow).sum(-1)
         share = next_rise(self._require_possible(np.where(np.isfinite(tilt), first_order, -np.inf)), 1.0, STAGE_ESS)
@@ -143,7 +143,7 @@ class Particles:
         gain = np.where(np.isfinite(tilt + moved), goal * moved - beta * tilt, -np.inf)
         return x, later, goal, self._require_possible(gain)
 
-    def _temperature(self, x: np.ndarray, slope: np.ndarray, time: float, end: float) -> np.ndarray:
+    def _temperature(self, x: np.ndarray, slope: np.ndarray, end: float) -> np.ndarray:
         """Each set's beta for the time `end`, which widens a Gaussian likelihood by the noise that is then left."""
         if end == 1:
             return np.ones(self.sets)

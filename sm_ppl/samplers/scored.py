@@ -3,15 +3,15 @@
 Metropolis' rule needs only that factor's change along a step, which Simpson's rule gives from the score.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from sm_ppl.backends import Array
 from sm_ppl.errors import ScoreMatchingError
-from sm_ppl.samplers.adaptation import multiply
 from sm_ppl.samplers.chains import Chains
-from sm_ppl.samplers.kernels import Info, Kernel, MalaNoise, Tuning, acceptance_rate
+from sm_ppl.samplers.kernels import Info, Kernel, MalaNoise, Tuning, acceptance_rate, leapfrog
 from sm_ppl.samplers.space import Space, Target
 
 SCORED_ACCEPTANCE = 0.7  # Above MALA's best, since the short steps count too.
@@ -85,15 +85,8 @@ def _draw_noise(rng: np.random.Generator, space: Space, steps: np.ndarray, shape
 
 
 def _mala(target: Target, state: Any, noise: MalaNoise, tuning: Tuning) -> tuple[Any, Info]:
-    """As `kernels.mala`."""
-    xp, step_size = target.space.backend.xp, tuning.step_size * noise.jitter
-    size = step_size[..., None]
-    momentum = noise.normal + size / 2 * multiply(xp, tuning.root, state.score, transpose=True)
-    proposal = _state(target, state.free + size * multiply(xp, tuning.root, momentum), state.discrete)
-    momentum = momentum + size / 2 * multiply(xp, tuning.root, proposal.score, transpose=True)
-    kinetic, final_kinetic = (xp.sum(each * each, axis=-1) / 2 for each in (noise.normal, momentum))
-    state, rate, accepted = _metropolis(target, state, proposal, kinetic - final_kinetic, noise.acceptance)
-    return state, Info(rate, accepted, xp.zeros_like(accepted), step_size, kinetic - state.log_density)
+    propose = partial(_state, target, discrete=state.discrete)
+    return leapfrog(target.space.backend.xp, state, noise, tuning, propose, partial(_metropolis, target))
 
 
 def _try(target: Target, state: ScoredState, step: Array, log_jacobian: Array, uniform: Array) -> tuple[Any, Array]:

@@ -15,6 +15,7 @@ from sm_ppl.samplers.reference import Reference
 from sm_ppl.samplers.space import Space, Target
 from sm_ppl.tracing.conditional import Conditional
 
+_BURN_IN = 3
 PILOT_CHAINS, PILOT_CHAINS_BY_ROW = 64, 8  # For one density, and for each of a batch.
 PILOT_BETAS = np.geomspace(1e-4, 1, 12)  # The inverse temperatures through which the pilot looks for modes.
 APART = 0.7  # Chains keep apart if the variance between them is above this multiple of that within them.
@@ -123,13 +124,13 @@ class TemperedChains:
         found = self.mcmc(self.settled[np.arange(groups * PILOT_CHAINS) % len(self.settled)], -(-size // PILOT_CHAINS))
         return found.swapaxes(0, 1).reshape(groups, -1, *found.shape[2:])[:, :size]
 
-    def mcmc(self, start: np.ndarray, count: int, burn_in: int = 3) -> np.ndarray:
+    def mcmc(self, start: np.ndarray, count: int) -> np.ndarray:
         """Nearly independent draws from each of many chains, of shape (count, chains, rows, width)."""
         self._place(start, 1.0)
         self.chains.precondition(self.root)
         window = concatenate([self._sweeps(1 / block) for block in range(1, 11)])
         thinning = self.chains.choose_thinning(window, self.chains.sweep)
-        return self.chains.run(burn_in + count, thinning)["position"][burn_in:]
+        return self.chains.run(_BURN_IN + count, thinning)["position"][_BURN_IN:]
 
     def _pilot(self) -> np.ndarray:
         """Set the reference, and return the last steps of chains from the data and of chains cooled from it."""

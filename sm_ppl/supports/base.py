@@ -126,10 +126,14 @@ class Support(ABC):
         """The gap between the states of each discrete column."""
         return np.full(width, getattr(self, "step", 1))
 
+    def counts(self, width: int) -> np.ndarray:
+        """How many states each column has, which is infinite unless it is discrete and bounded."""
+        return np.where(self.discrete(width), np.diff(self.limits(width), axis=0)[0] / self.steps(width) + 1, np.inf)
+
     def other(self, backend: Backend, x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """`near`, where no discrete entry is left as it was by chance."""
-        moved, upper = self.near(backend, x, rng), self.limits(x.shape[-1])[1]
-        stepped = np.where((moved == x) & self.discrete(x.shape[-1]), np.where(x < upper, x + 1, x - 1), moved)
+        moved, upper, step = self.near(backend, x, rng), self.limits(x.shape[-1])[1], self.steps(x.shape[-1])
+        stepped = np.where((moved == x) & self.discrete(x.shape[-1]), x + np.where(x < upper, step, -step), moved)
         return np.where(self.contains(backend, stepped)[..., None], stepped, moved)
 
     def to_free(self, x: np.ndarray) -> np.ndarray:

@@ -40,6 +40,12 @@ class Ends(NamedTuple):
         return cls(backend.floating(backend.array(lower)), backend.floating(backend.array(upper)), bool(discrete))
 
     @classmethod
+    def listed(cls, backend: Backend, constraint: Any) -> list[Array]:
+        """The lower and the upper bound of one constraint, or of each in a list."""
+        each = constraint if type(constraint) in (list, tuple) else [constraint]
+        return [end for own in each for end in cls.of(backend, own)[:2]]
+
+    @classmethod
     def by_row(cls, backend: Backend, constraint: Any, rows: tuple[int, ...], event: tuple[int, ...]) -> "Ends":
         """As matrices of rows and columns, for one constraint or a list with one for each column."""
         if type(constraint) in (list, tuple):

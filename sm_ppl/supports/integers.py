@@ -132,9 +132,6 @@ class Spins(Integers):
     def near(self, backend: Backend, x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         return x * rng.choice([-1, 1], x.shape)
 
-    def other(self, backend: Backend, x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        return -x
-
     def neighbours(self, backend: Backend, x: Array, spread: np.ndarray) -> tuple[Array, Array]:
         return -x[None, None], x[None, None] >= self.lower
 

@@ -103,7 +103,10 @@ def as_constraint(constraints: Any, support: Any) -> Any:
         if support == known and hasattr(constraints, name):
             return getattr(constraints, name)
     if isinstance(support, Integers):
-        return constraints.integer if support.lower < 0 else constraints.nonnegative_integer
+        negative = -np.inf < support.lower < 0
+        return (
+            constraints.integer_interval(support.lower, support.upper) if negative else constraints.nonnegative_integer
+        )
     if not isinstance(support, Box):
         return constraints.real
     if np.isinf(support.upper):

@@ -10,6 +10,7 @@ import numpy as np
 
 from sm_ppl.backends import Array, Function
 from sm_ppl.densities.base import Layout, Part
+from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.supports.frames import Ends
 from sm_ppl.tracing.program import Run
 from sm_ppl.tracing.site import Site
@@ -60,6 +61,13 @@ class Block(Layout):
     def terms(self) -> list[str]:
         """The sites whose log densities add up to the block's."""
         return [*(part.name for part in self.parts if part.is_site), *self.factors]
+
+    def require_rows(self) -> None:
+        if self.summed:
+            raise ScoreMatchingError(
+                f"{self.label} has a factor that is summed over rows, so single rows have no density. Give the factor "
+                "one value for each row."
+            )
 
     def values(self, run: Run) -> dict[str, Array]:
         backend, arrays = run.program.backend, run.program.arguments.arrays

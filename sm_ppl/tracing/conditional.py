@@ -46,11 +46,7 @@ class Conditional:
                 self.__dict__.pop("_shared_and_own", None)
                 if self.is_right_at([run.values, *others]):
                     return
-        if block.summed:
-            raise ScoreMatchingError(
-                f"{block.label} has a factor that is summed over rows, so single rows have no density. Give "
-                "the factor one value for each row."
-            )
+        block.require_rows()
         self.run, self.batch_shape, self.centred = run, block.row_shape(run), len(self.points) > 1
 
     def unshared(self) -> "Conditional":

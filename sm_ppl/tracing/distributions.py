@@ -9,7 +9,7 @@ from sm_ppl.backends import Array, Backend
 from sm_ppl.densities.censored import CensoredBase
 from sm_ppl.densities.unnormalized import UnnormalizedBase
 from sm_ppl.errors import ScoreMatchingError
-from sm_ppl.supports import Circular
+from sm_ppl.supports import Circular, Spins
 from sm_ppl.supports.frames import Ends
 from sm_ppl.supports.kinds import is_distribution
 from sm_ppl.supports.parse import is_interval
@@ -83,6 +83,10 @@ def declared(backend: Backend, distribution: Any) -> Any:
     if not leaves(distribution) or hasattr(distribution, "transforms"):
         return distribution.support
     parts = [declared(backend, each) for each in inner(distribution)]
+    if any(isinstance(each, Spins) for each in parts):
+        if is_inflated(distribution) or not all(isinstance(each, Spins) for each in parts):
+            raise ScoreMatchingError("spins mix only with other spins. Code the data as zeros and ones.")
+        return parts[0]
     if not all(map(is_interval, parts)) or all(is_interval(each, bounded=False) for each in parts):
         return parts[0]
     ends = [Ends.of(backend, each) for each in parts]

@@ -93,8 +93,7 @@ def local_support(run: Run, name: str, other: Run) -> tuple[Support, tuple[int, 
         return getattr(run.sites[name].base, "node_support", run.sites[name].base.declared_support)
 
     def bounds(run: Run) -> list[np.ndarray]:
-        each = declared(run) if type(declared(run)) in (list, tuple) else [declared(run)]
-        return [backend.numpy(end) for own in each for end in Ends.of(backend, own)[:2]]
+        return list(map(backend.numpy, Ends.listed(backend, declared(run))))
 
     with run.program.explaining(f"Site '{name}'"):
         ours, support = bounds(run), parse_support(backend, declared(run), event)

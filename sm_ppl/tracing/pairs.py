@@ -1,7 +1,7 @@
 """Which axes of sites run over a table's columns or over their pairs, by the columns that each entry reads."""
 
 from contextlib import suppress
-from itertools import combinations
+from itertools import chain
 
 import numpy as np
 
@@ -27,8 +27,15 @@ def find_owners(run: Run, argument: str) -> dict[tuple[str, int], Owners]:
         with suppress(ScoreMatchingError), run.program.explaining("Other rows"):
             reads = _reads(run, argument, count)
             found = _axes(reads)
-            derived = _derived(run, {name: reads[name] for name, _ in found}) if found else {}
-            return found | _axes({name: each for name, each in derived.items() if name not in run.values})
+            read = {name: reads[name] for name, _ in found}
+            if not (read and run.of_kind("deterministic")):
+                return found
+            # A site that orders its entries by their values, as a sort does, has other owners once those are reversed.
+            reversed_ = {name: run.program.backend.xp.flip(run.values[name]) for name in read}
+            ours, theirs = (_axes(_derived(run, read, {**run.values, **each})) for each in ({}, reversed_))
+            return {
+                axis: own for axis, own in ours.items() if theirs.get(axis) == own and axis[0] not in run.values
+            } | found
     return {}
 
 
@@ -52,21 +59,19 @@ def _reads(run: Run, argument: str, count: int) -> dict[str, np.ndarray]:
         np.stack([rng.choice(each, count) if len(each) else np.zeros(count) for each in levels], 1) for _ in "12"
     )
     compiled, values = backend.compile(gradients), dict(run.values)
-    tables = [first, *(np.where(column, second, first) for column in np.eye(len(levels), dtype=bool))]
+    tables = chain([first], (np.where(column, second, first) for column in np.eye(len(levels), dtype=bool)))
     return _changes(run, [compiled(values, backend.array(x)) for x in tables])
 
 
-def _derived(run: Run, reads: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+def _derived(run: Run, reads: dict[str, np.ndarray], values: Values) -> dict[str, np.ndarray]:
     """The same for deterministic sites, through the parameters that read each column."""
     backend, size = run.program.backend, next(iter(reads.values())).shape[-1]
-    if not run.of_kind("deterministic"):
-        return {}
-    moved = [
-        {name: run.values[name] * backend.array(1 - each[..., column] / 100) for name, each in reads.items()}
+    moved = (
+        {name: values[name] * backend.array(1 - each[..., column] / 1e4) for name, each in reads.items()}
         for column in range(size)
-    ]
+    )
     compiled = backend.compile(lambda values: reported(run.program.run(values)))
-    return _changes(run, [compiled({**run.values, **each}) for each in [{}, *moved]])
+    return _changes(run, [compiled({**values, **each}) for each in chain([{}], moved)])
 
 
 def _changes(run: Run, found: list[Values]) -> dict[str, np.ndarray]:
@@ -76,15 +81,15 @@ def _changes(run: Run, found: list[Values]) -> dict[str, np.ndarray]:
 
 
 def _axes(reads: dict[str, np.ndarray]) -> dict[tuple[str, int], Owners]:
-    found = {}
+    found: dict[tuple[str, int], Owners] = {}
     for name, flags in reads.items():
-        columns = range(flags.shape[-1])
-        singles, pairs = list(combinations(columns, 1)), list(combinations(columns, 2))
-        for axis in [axis for axis, length in enumerate(flags.shape[:-1]) if length <= len(singles + pairs)]:
-            along = np.moveaxis(flags, axis, 0).reshape(flags.shape[axis], -1, len(columns))
+        size = flags.shape[-1]
+        for axis, length in enumerate(flags.shape[:-1] if flags.size else ()):
+            along = np.moveaxis(flags, axis, 0).reshape(length, -1, size)
             # The columns that all entries of a slice share, but for those that read none.
             shared = (along | ~along.any(-1, keepdims=True)).all(1) & along.any(1)
-            owners = tuple(tuple(np.flatnonzero(each).tolist()) for each in shared)
-            if sorted(owners) in (singles, pairs, sorted(singles + pairs)):
-                found[name, axis] = owners
+            singles, pairs = ((shared.sum(1) == count).sum() for count in (1, 2))
+            if singles in (0, size) and pairs in (0, size * (size - 1) // 2) and 0 < singles + pairs == length:
+                owners = tuple(tuple(np.flatnonzero(each).tolist()) for each in shared)
+                found |= {(name, axis): owners} if len(set(owners)) == length else {}
     return found

@@ -38,8 +38,7 @@ def log_priors(run: Run) -> Array:
 def _outline(run: Run, name: str, given: Array, point: Array) -> Array:
     """The leaf's log density at fixed values, and its bounds."""
     backend, site = run.program.backend, run.program.at(point).sites[name]
-    own = site.leaves[0].declared_support
-    ends = [end for each in (own if type(own) in (list, tuple) else [own]) for end in Ends.of(backend, each)[:2]]
+    ends = Ends.listed(backend, site.leaves[0].declared_support)
     with permitted({}):
         parts = [site.evaluate(site.leaves[0].log_prob, given), *ends]
     return backend.xp.concat([each.reshape(-1) for each in parts])

@@ -185,8 +185,7 @@ class Site:
 
     def ends(self, backend: Backend) -> list[Array]:
         """The bounds that the support declares."""
-        own = self.declared(backend)
-        return [end for each in (own if type(own) in (list, tuple) else [own]) for end in Ends.of(backend, each)[:2]]
+        return Ends.listed(backend, self.declared(backend))
 
     def support(self, backend: Backend, event_shape: tuple[int, ...]) -> Support:
         return parse_support(backend, self.declared(backend), event_shape)
