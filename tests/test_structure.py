@@ -119,3 +119,18 @@ def test_a_subclass_with_another_base_measure_loses_the_structure(one):
 
     x = one.array([[1, 1], [1, 0]])
     assert_close(Tilted(one.array([1, 2]), one.array([4])).log_density(x), [10, 4])
+
+
+@pytest.mark.parametrize("groups", [1, 40])
+def test_predictive_counts_follow_draws_of_any_size(one, rng, groups):
+    """The most extreme draws leave states out between them and, among many groups, beyond them."""
+
+    def model(group, y):
+        one.observe(one.sm.ConwayMaxwellPoisson(one.normal("u", 1, groups)[group], 1.0), y)
+
+    group = np.arange(10 * groups) % groups
+    u = rng.normal(2, 1, (1, 150, groups)) if groups > 1 else rng.uniform(0, 6, (1, 150, 1))
+    idata = to_arviz({"posterior": xr.Dataset({"u": (("chain", "draw", "group"), u)})})
+    found = one.sm.sample_predictive(model, idata, group, 0 * group + 5, seed=0)["posterior_predictive"]["x"]
+    totals = np.asarray(found).reshape(150, 10, groups).sum(1)
+    assert np.abs(2 * np.sqrt(totals + 3 / 8) - 2 * np.sqrt(10 * np.exp(u[0]))).max() < 5.5

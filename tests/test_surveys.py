@@ -68,6 +68,15 @@ def test_gaps_that_depend_on_the_neighbours_add_no_edge(one, rng, family):
     assert_close(np.diag(graph.refitted, 1), np.diag(whole.refitted, 1), 0.3)
 
 
+def test_a_column_that_is_missing_wherever_its_neighbour_is_high(one, rng):
+    """The rest has to be extrapolated, which takes the draws many rounds."""
+    x = rng.multivariate_normal(np.zeros(3), 0.7 ** np.abs(np.arange(3) - np.arange(3)[:, None]), 5000)
+    x[x[:, 0] > 0, 1] = np.nan
+    graph = one.sm.fit_graph(x, family="gaussian", **GAPS)
+    assert graph.edges == [(0, 1), (1, 2)]
+    assert_close(np.diag(graph.refitted, 1), -0.7 / 0.51, atol=0.15)
+
+
 def test_noise_with_many_gaps_has_no_edge(one, rng):
     x = np.where(rng.random((300, 8)) < 0.4, np.nan, rng.integers(4, size=(300, 8)))
     assert len(one.sm.fit_graph(x, family="ordinal", **GAPS).edges) <= 1

@@ -13,6 +13,7 @@ from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.results.arviz import by_site, columns_of, dataset, groups_of
 from sm_ppl.results.fit import Fit
 from sm_ppl.results.origin import Origin
+from sm_ppl.tracing.draws import count_of
 from sm_ppl.tracing.host import Host
 from sm_ppl.tracing.labels import find_labels
 from sm_ppl.tracing.program import Program, Run, require_known
@@ -131,5 +132,5 @@ def _bind(
         raise ScoreMatchingError("The posterior holds no latent site of this model. For fixed parameters use sample.")
     structure = find_structure(program, *selection)
     values = program.at(host.backend.array(program.start)).values
-    absent, count = [name for name in names if name not in kept], len(next(iter(draws.values())))
+    absent, count = [name for name in names if name not in kept], count_of(draws)
     return Bound(program.holding(values), structure, kept or {_COUNTER: np.zeros(count)}, absent, {})

@@ -9,9 +9,9 @@ from sm_ppl.api.base import Verb
 from sm_ppl.backends import Backend
 from sm_ppl.data.categories import Column, read_columns
 from sm_ppl.errors import ScoreMatchingError, listed, require_choice, require_room, warn
-from sm_ppl.estimation.graphs.families import FAMILIES, KINDS, make_nodes
+from sm_ppl.estimation.graphs.families import FAMILIES, KINDS, kind_of, make_nodes
 from sm_ppl.estimation.graphs.gaps import LEAST_TOGETHER, Rows
-from sm_ppl.estimation.graphs.selection import cross_validate, refits
+from sm_ppl.estimation.graphs.selection import cross_validate, polished, refits
 from sm_ppl.objectives import Objective
 from sm_ppl.planning.options import generator
 from sm_ppl.progress import progress_bar
@@ -92,9 +92,9 @@ def _select(rows: Rows, report: Interactions, given: np.ndarray | None, select: 
             interactions[index] = report.in_units(solution)
             bar.update()
     criterion, found = np.full(len(order), np.inf), []
-    for index, refit in zip(order, refits(lasso, rows, (interactions != 0)[order] & blocks.apart), strict=False):
-        criterion[index] = refit.criterion
-        found.append(refit.solution)
+    for index, each in zip(order, refits(lasso, rows, (interactions != 0)[order] & blocks.apart), strict=False):
+        criterion[index] = each.criterion
+        found.append(each.solution)
     if not found:
         raise ScoreMatchingError("Every graph on the path is too dense to refit on these rows. Use larger penalties.")
     if select == "cv":
@@ -102,7 +102,10 @@ def _select(rows: Rows, report: Interactions, given: np.ndarray | None, select: 
     best = int(criterion[order].argmin())
     if best == len(found) - 1 < len(order) - 1:
         warn("The selected graph is the densest that these rows can refit, so it may lack edges.")
-    refitted, strengths = report.in_units(found[best]), report.strengths(found[best])
+    refit = polished(lasso, found[best], interactions[order[best]] != 0)
+    if not refit.converged:
+        raise lasso.runaway(refit, "without a penalty")
+    refitted, strengths = report.in_units(refit), report.strengths(refit)
     return Graph(
         penalties,
         interactions,
@@ -128,7 +131,7 @@ def _read(backend: Backend, x: Any, family: str, missing: str) -> list[Column]:
         require_finite(label, np.isinf(column.values), "Drop such rows.")
         if gaps.all():
             raise ScoreMatchingError(f"x has no value in column {column.label!r}. Drop the column.")
-        support = KINDS.get(family, KINDS["gaussian"]).support
+        support = kind_of(family).support
         if (outside := ~support.contains(backend, column.values[:, None]) & ~gaps).any():
             raise ScoreMatchingError(f"{label} has data outside this family's support, {support}, in {where(outside)}.")
         if np.ptp(column.values[~gaps]) == 0:

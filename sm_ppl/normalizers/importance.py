@@ -50,6 +50,7 @@ class Anchors:
         for support, place in self.chart.free_pieces:
             if isinstance(support, Sphere):
                 self.z[:, place] *= draw_radii(rng, len(x), place.stop - place.start)[:, None]
+        self.own = self.z[None] if self.rows > 1 else self.z[:, None]  # As nodes.
         self.whole, self.mixture = single(self.z), fit_mixture(self.z, len(x), rng)
 
         def log_density(z: Array, values: Values) -> Array:
@@ -106,8 +107,7 @@ class Importance(Random):
     def __init__(self, anchors: Anchors, proposal: Mixture, values: Values, count: int, provisional: bool) -> None:
         density, size = anchors.density, 2 ** int(np.ceil(np.log2(count / GROUPS)))
         count, self.anchors, self.provisional = GROUPS * size, anchors, provisional
-        own = anchors.z[None] if anchors.rows > 1 else anchors.z[:, None]
-        self.z = np.concatenate([proposals.draw(proposal, (GROUPS, size, anchors.rows), anchors.rng), own])
+        self.z = np.concatenate([proposals.draw(proposal, (GROUPS, size, anchors.rows), anchors.rng), anchors.own])
         points, log_jacobian = anchors.from_free(self.z)
         log_weights = log_jacobian - proposals.log_density(proposal, self.z) - np.log(count)
         log_weights[count:] += 0 if provisional else np.log(ANCHOR)
@@ -123,10 +123,9 @@ class Importance(Random):
     def first(cls, density: Conditional, values: Values, count: int, rng: np.random.Generator) -> "Importance":
         """A rule for any density that is near the data."""
         anchors = Anchors(density, rng)
-        own = anchors.z[None] if anchors.rows > 1 else anchors.z[:, None]
         fewer = max(count // _SAVING, least_draws(anchors.z.shape[1]), _LEAST_CONTROLLED)
         count = fewer if fewer < count and anchors.has_controls else count
-        return cls(anchors, anchors.proposal(anchors.frame(values), own, len(anchors.z)), values, count, True)
+        return cls(anchors, anchors.proposal(anchors.frame(values), anchors.own, len(anchors.z)), values, count, True)
 
     def is_spike(self, values: Values) -> bool:
         if self.anchors.rows > 1:

@@ -8,7 +8,7 @@ import numpy as np
 from sm_ppl.backends import Array, Arrays
 from sm_ppl.errors import THIN, ScoreMatchingError, require_room, warn
 from sm_ppl.normalizers.seen import Seen
-from sm_ppl.tracing.draws import map_draws, notable
+from sm_ppl.tracing.draws import count_of, map_draws, notable_values
 from sm_ppl.tracing.program import Program
 from sm_ppl.tracing.structure import Structure
 
@@ -19,8 +19,8 @@ def log_likelihood(
     program: Program, structure: Structure, draws: Arrays, rng: np.random.Generator
 ) -> tuple[Arrays, float]:
     """By site, with the standard error that log Z adds to a sum over all rows."""
-    backend, count = program.backend, len(next(iter(draws.values())))
-    few = [{name: backend.array(values[i]) for name, values in draws.items()} for i in notable(draws)]
+    backend, count = program.backend, count_of(draws)
+    few = notable_values(backend, draws)
     run, found, variance = program.run(few[0]), {}, 0.0
     others = [site.name for site in run.of_kind("observed") if site.name not in structure.replaced]
     size = sum(prod(block.row_shape(run)) for block in structure.blocks)

@@ -17,7 +17,7 @@ from sm_ppl.samplers.tempering import TemperedChains, effective_size
 from sm_ppl.supports import Integers
 from sm_ppl.supports.integers import MAX_CATEGORIES
 from sm_ppl.tracing.conditional import Conditional
-from sm_ppl.tracing.draws import map_draws, notable
+from sm_ppl.tracing.draws import count_of, map_draws, notable_values
 from sm_ppl.tracing.tails import require_normalizable
 from sm_ppl.tracing.views import Stacked, around
 
@@ -35,16 +35,12 @@ _PARTICLES_PER_ROW, _LEAST_PARTICLES = 4, 128
 _CHAIN_WORK = 100
 """About the evaluations that a row's chain takes for each column."""
 
-_NO_MASS = 1e-13
-"""A share at the extreme draws so small that no draw between them will make it count."""
+_NO_MASS, _AT_THE_END = 1e-13, 1e-7
+"""The share at the extreme draws past which a count's states are cut off, and the most that any draw leaves there."""
 
 _STACKED = 200_000
 _GRID_ROWS = 100
 """A grid is made accurate enough for a likelihood of so many rows."""
-
-
-def notable_values(backend: Any, draws: Arrays) -> list[Values]:
-    return [{name: backend.array(values[i]) for name, values in draws.items()} for i in notable(draws)]
 
 
 def draw_rows(
@@ -58,10 +54,9 @@ def draw_rows(
     backend, few = density.backend, notable_values(density.backend, draws)
     for values in few:
         require_normalizable(density.at(values))
-    exact = _from_grid(density, few, draws, owners, rng) if _is_enumerable(density, len(owners)) else None
-    if exact := exact or _from_counts(density, few, draws, owners, rng):
-        found = exact(np.arange(len(next(iter(draws.values())))))
-    else:
+    if _is_enumerable(density, len(owners)) and (exact := _from_grid(density, few, draws, owners, rng)):
+        found = exact(np.arange(count_of(draws)))
+    elif (found := _from_counts(density, few, draws, owners, rng)) is None:
         found = _by_chains(density, every, owners, draws, few, rng, progress)
     return map_draws(backend, partial(_to_data, every), {**draws, "": found}, every.points.size)[""]
 
@@ -80,6 +75,7 @@ def draw_counts(density: Conditional, chains: int, count: int, rng: np.random.Ge
     require_room(chains * count * rows, "Ask for fewer draws, or pass fewer rows.")
     if rows == 1 or (points := _count_states(density, [{}], rows)) is None:
         return None
+    density.backend.plan.note(density.block.label, "drawn from its states' probabilities")
     table, owners = density.tabulate({}, points), np.arange(rows)
     index = np.stack(
         [_choose(np.arange(len(points))[:, None], table, np.tile(owners, count), rng) for _ in range(chains)]
@@ -97,19 +93,26 @@ def _count_states(density: Conditional, few: list[Values], rows: int) -> np.ndar
         return None
     points, log_weights = rule.finer.grid
     held = rule.finer.shares(few).max(1) > _NO_MASS
+    held = (points[:, 0, 0] >= points[held].min()) & (points[:, 0, 0] <= points[held].max())
     if log_weights[held].any() or held.sum() * prod(density.batch_shape) > _CHAIN_WORK * 4 * rows:
         return None
-    density.backend.plan.note(density.block.label, "drawn from its states' probabilities")
     return points[held]
 
 
 def _from_counts(
     density: Conditional, few: list[Values], draws: Arrays, owners: np.ndarray, rng: np.random.Generator
-) -> Function | None:
+) -> np.ndarray | None:
+    """Exact draws of one count, unless some draw has mass past the states that the extreme ones gave."""
     if (points := _count_states(density, few, len(owners))) is None:
         return None
-    table = _log_densities(density, points, draws)
-    return lambda index: np.stack([_choose(points, table(i), owners, rng) for i in index])
+    ends, found = np.array([points.argmin(), points.argmax()]), []
+    cuts = ends[points[ends, 0, 0] != density.block.support.limits(1)[:, 0]]
+    for table in map(_log_densities(density, points, draws), range(count_of(draws))):
+        if (table[cuts] > table.max(0) + np.log(_AT_THE_END)).any():
+            return None
+        found.append(_choose(points, table, owners, rng))
+    density.backend.plan.note(density.block.label, "drawn from its states' probabilities at each draw")
+    return np.stack(found)
 
 
 def _by_chains(
@@ -173,7 +176,7 @@ def _from_grid(
     rng: np.random.Generator,
     most: int = MAX_GRID_WORK,
 ) -> Function | None:
-    support, width, count = density.block.support, density.block.width, len(next(iter(draws.values())))
+    support, width, count = density.block.support, density.block.width, count_of(draws)
     first = nodes_of(density, 0) if support.dimension(width) <= 2 else None
     if first is None or len(first.points) * prod(density.batch_shape) * count > most:
         return None
@@ -198,7 +201,7 @@ def _from_grid(
 
 def _from_pool(tempered: TemperedChains, few: list[Values], draws: Arrays, owners: np.ndarray) -> Function | None:
     """Importance resampling from one tempered run, if the modes stay about where they are."""
-    density, count = tempered.density, len(next(iter(draws.values())))
+    density, count = tempered.density, count_of(draws)
     pool = tempered.space.rows(np.concatenate(tempered.smc(4, max(2000 // tempered.rows, _LEAST_PARTICLES)).positions))
     table, base = _log_densities(density, pool, draws), density.tabulate(few[0], pool)
     least = max(MIN_POOL_ESS, min(_PARTICLES_PER_ROW * len(owners) / tempered.rows, len(pool) / 4))
@@ -211,7 +214,7 @@ def _from_pool(tempered: TemperedChains, few: list[Values], draws: Arrays, owner
 def _by_tempering(tempered: TemperedChains, draws: Arrays, owners: np.ndarray) -> Function:
     """A tempered run at each draw, many of them at once."""
     density, backend, rng, rows = tempered.density, tempered.backend, tempered.rng, tempered.rows
-    size, count = max(_LEAST_PARTICLES, _PARTICLES_PER_ROW * len(owners) // rows), len(next(iter(draws.values())))
+    size, count = max(_LEAST_PARTICLES, _PARTICLES_PER_ROW * len(owners) // rows), count_of(draws)
     if size * rows * count > MAX_PARTICLES:
         raise ScoreMatchingError(
             f"{density.block.label} has separated modes that move between draws, and weighing them at each would take "

@@ -10,11 +10,11 @@ import numpy as np
 from sm_ppl.backends import Array, Arrays
 from sm_ppl.errors import THIN, ScoreMatchingError, require_room
 from sm_ppl.normalizers.seen import with_normalized_leaves
-from sm_ppl.planning.drawing import draw_rows, notable_values
+from sm_ppl.planning.drawing import draw_rows
 from sm_ppl.planning.fields.drawing import draw_fields
 from sm_ppl.tracing.blocks import Block
 from sm_ppl.tracing.conditional import Conditional
-from sm_ppl.tracing.draws import map_draws
+from sm_ppl.tracing.draws import map_draws, notable_values
 from sm_ppl.tracing.fields import Dependent, is_field
 from sm_ppl.tracing.incomplete import MAX_STATES, Gaps, tiers
 from sm_ppl.tracing.leaves import Leaf, find_leaves

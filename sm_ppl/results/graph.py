@@ -20,7 +20,7 @@ class Graph:
     interactions : ndarray, shape (penalties, d, d)
         In the data's units. They are K for the Gaussian and power families; the couplings, with the fields on the
         diagonal, for ``"ising"``; and the couplings alone for ``"ordinal"`` and ``"mixed"``, where a step between
-        ordered levels is one. A pair with an angle or with unordered categories has the norm of its couplings.
+        ordered levels that occur is one. A pair with an angle or unordered categories has its couplings' norm.
     criterion : ndarray
         For each penalty the extended BIC or the cross-validated loss, infinite where it was not worth finding.
     selected : int

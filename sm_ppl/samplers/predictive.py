@@ -10,6 +10,7 @@ from sm_ppl.progress import progress_bar
 from sm_ppl.samplers.chains import PILOT_SWEEPS, Chains
 from sm_ppl.samplers.space import Space, Target
 from sm_ppl.tracing.conditional import Conditional
+from sm_ppl.tracing.draws import count_of
 
 PILOT_DRAWS = 16  # The posterior draws on which the chains are tuned.
 MIN_MOVED, MAX_DRIFT, MAX_CORRELATION = 0.998, 0.01, 0.03  # Of mixed chains, beyond three Monte Carlo errors.
@@ -32,7 +33,7 @@ class RowChains:
 
     def __init__(self, density: Conditional, draws: Arrays, start: np.ndarray, rng: np.random.Generator) -> None:
         backend, self.draws, self.rng = density.backend, draws, rng
-        self.count, self.all_rows = len(next(iter(draws.values()))), len(start)
+        self.count, self.all_rows = count_of(draws), len(start)
         self.copies = 1 if density.batch_shape else -(-len(start) // _SHARED_ROWS)
         self.rows = -(-len(start) // self.copies)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from sm_ppl.backends import Array, Arrays, Backend, Function
+from sm_ppl.backends import Array, Arrays, Backend, Function, Values
 from sm_ppl.data.arguments import Arguments
 from sm_ppl.errors import ScoreMatchingError, listed, require_room
 from sm_ppl.tracing.program import Program, Run
@@ -34,7 +34,7 @@ def site_values(program: Program, run: Function, draws: Arrays) -> Arrays:
 
 def map_draws(backend: Backend, function: Function, draws: Arrays, cost: int) -> Arrays:
     """Apply a function from a dict to a dict to each draw, where one call holds about `cost` numbers."""
-    count, mapped = len(next(iter(draws.values()))), backend.compile(backend.vmap(function))
+    count, mapped = count_of(draws), backend.compile(backend.vmap(function))
     size = -(-count // -(-count * max(cost, 1) // backend.chunk))
     chunks = [
         mapped({name: backend.array(values[np.arange(i, i + size) % count]) for name, values in draws.items()})
@@ -49,6 +49,14 @@ def notable(draws: Arrays) -> list[int]:
     z = (flat - flat.mean(0)) / np.maximum(flat.std(0), 1e-300)
     distance, ends = np.square(z).sum(1), np.unique([z.argmin(0), z.argmax(0)])
     return [int(distance.argmin()), *ends[np.argsort(-distance[ends])[:6]].tolist()]
+
+
+def notable_values(backend: Backend, draws: Arrays) -> list[Values]:
+    return [{name: backend.array(values[i]) for name, values in draws.items()} for i in notable(draws)]
+
+
+def count_of(draws: Mapping[str, Array]) -> int:
+    return len(next(iter(draws.values())))
 
 
 def guide_draws(program: Program, guide: Any, params: Mapping[str, Any], count: int, seed: int) -> Arrays:

@@ -10,6 +10,7 @@ from sm_ppl.backends import Array, Values
 from sm_ppl.densities.base import Layout, Part
 from sm_ppl.supports import Support
 from sm_ppl.tracing.conditional import Conditional
+from sm_ppl.tracing.draws import count_of
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Stacked(View):
 
     def __init__(self, density: Conditional, draws: Values) -> None:
         self.density, self.draws = density, dict(draws)
-        self.shape = len(next(iter(draws.values()))), prod(density.batch_shape), density.block.width
+        self.shape = count_of(draws), prod(density.batch_shape), density.block.width
         super().__init__(density, density.block, density.points, prod(self.shape[:2]))
 
     def log_density(self, x: Array) -> Array:

@@ -29,13 +29,18 @@ KINDS = {
 FAMILIES = (*KINDS, "ordinal", "mixed")
 
 
+def kind_of(family: str) -> Kind:
+    """That of the columns that hold plain numbers."""
+    return KINDS.get(family, KINDS["gaussian"])
+
+
 def make_nodes(
     backend: Backend, family: str, columns: Sequence[Column], objective: Any, standardize: bool
 ) -> tuple[Nodes, np.ndarray]:
     """The nodes, and the table as they take it, with its gaps filled for a start."""
     levels = np.array([_levels(family, column) for column in columns])
     x = np.stack([column.codes if count else column.values for column, count in zip(columns, levels, strict=True)], 1)
-    real, kind, seen = np.flatnonzero(levels == 0), KINDS.get(family, KINDS["gaussian"]), ~np.isnan(x)
+    real, kind, seen = np.flatnonzero(levels == 0), kind_of(family), ~np.isnan(x)
     chosen = choose_objective(
         objective, (kind if len(real) else Kind(Integers(0, levels.max() - 1))).layout(len(columns))
     )

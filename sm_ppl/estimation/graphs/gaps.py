@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from sm_ppl.errors import ScoreMatchingError
+from sm_ppl.errors import warn
 from sm_ppl.estimation.graphs.groups import Nodes
 from sm_ppl.estimation.graphs.lasso import ROUGH, Lasso, Solution
 
@@ -20,7 +20,13 @@ LEAST_TOGETHER = 3
 _COPIES, _COPIED_ROWS = (2, 10), 12_000
 """The fewest and the most completions of an incomplete row, and about how many all rows get between them."""
 
-_MAX_ROUNDS, _SWEEPS = 100, 2
+_MAX_ROUNDS, _SWEEPS = 500, 2
+
+_LIGHTER = 0.2
+"""With rows enough, the penalty of the graph that draws come from, over the path's last. Gaps compound its bias."""
+
+_CLEAR = 3
+"""The standard errors past which an edge is more than noise."""
 
 
 @dataclass(frozen=True)
@@ -44,10 +50,28 @@ class Rows:
         """How many rows have each pair of columns."""
         return (1.0 * self.seen).T @ self.seen
 
+    @cached_property
+    def information(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each pair, the share of the information on its edge that was seen, and about the least on any contrast.
+
+        They are those of a regression of one column on the other, over the rows that have both. Where gaps depend on a
+        column those rows spread less, and say less than their number suggests.
+        """
+        blocks, (rows, columns) = self.nodes.blocks, self.x.shape
+        if self.seen.all():
+            return np.ones((columns, columns)), np.ones((columns, columns))
+        z = self.nodes.statistics(self.x)
+        z, own = (z - z.mean(0)) / (z.std(0) + 1e-300), self.seen[:, blocks.owners]
+        share, first, second = ((own * z**power).T @ self.seen / rows for power in range(3))
+        determinant = share * second - first**2
+        found = (determinant / (each + 1e-300) for each in (share, share + second))
+        slope, least = (np.add.reduceat(each, blocks.starts) / blocks.sizes[:, None] for each in found)
+        return np.clip(np.minimum(slope, slope.T), 1 / rows, 1), np.clip(np.minimum(least, least.T), 1 / rows, 0.5)
+
     @property
     def inflation(self) -> np.ndarray:
         """How many times more an edge that is only noise gains in completed rows than in complete ones."""
-        share = np.maximum(self.together, 1) / len(self.x)
+        share = self.information[0]
         return 1 / share + (1 - share) / self._copies
 
     def subset(self, index: np.ndarray) -> "Rows":
@@ -59,35 +83,51 @@ class Rows:
         few = rows <= 2 * nodes.blocks.sizes.sum()
         ridge = few * np.sqrt(np.log(columns) / rows) if self.ridge is None else self.ridge
         # Each pair's penalty follows the noise in its gradient: that of the seen cells, and then of the completed rows.
-        noise = np.sqrt(self.together / rows)
+        noise = np.sqrt(self.information[0])
         lasso = Lasso(nodes, nodes.loss(self.x), ridge, np.where(known, noise, np.inf))
         if self.seen.all():
             return lasso
-        x, count = self._completed(lasso, ridge, min(least_penalty, lasso.default_penalties()[-1]))
-        return Lasso(nodes, nodes.loss(x, count), ridge, np.where(known, 1 / np.maximum(noise, 1e-9), np.inf))
+        light = lasso.default_penalties()[-1] * (1 if few else _LIGHTER)
+        x, count, found = self._completed(lasso, ridge, min(least_penalty, light))
+        # A clear edge that came late would leave its neighbours to stand in for it.
+        factors = np.where(self._scores(lasso, found) * noise > _CLEAR, 1, 1 / noise)
+        return Lasso(nodes, nodes.loss(x, count), ridge, np.where(known, factors, np.inf))
 
     @cached_property
     def _copies(self) -> int:
         return int(np.clip(_COPIED_ROWS // max((~self.seen.all(1)).sum(), 1), *_COPIES))
 
-    def _completed(self, lasso: Lasso, ridge: float, penalty: float) -> tuple[np.ndarray, np.ndarray]:
-        """The rows, with each incomplete one drawn several times, and what each counts for."""
+    def _completed(self, lasso: Lasso, ridge: float, penalty: float) -> tuple[np.ndarray, np.ndarray, Solution]:
+        """The rows with several draws of each incomplete one, what each counts for, and the graph that drew them."""
         copies = np.where(self.seen.all(1), 1, self._copies)
         x, gaps, count = (np.repeat(each, copies, 0) for each in (self.x, ~self.seen, 1 / copies))
         factors, moves = np.where(lasso.allowed, lasso.factors, np.inf), [0 * lasso.loss.centre]
-        # A round removes about the share of its error that the seen cells inform on, down to a tenth of the noise.
-        informed = 0.7 * self.together[lasso.allowed].min(initial=len(self.x)) / len(self.x)
-        needed = np.log(10 * np.sqrt(len(self.x))) / -np.log1p(-informed)
         found = lasso.solve(lasso.loss, lasso.loss.centre, penalty, ROUGH)
         for done in range(_MAX_ROUNDS):
             self._draw(x, gaps, found)
             # Once only noise is left, a move tends to undo the last (Pflug, 1983).
-            if done >= needed and np.vdot(lasso.solver.metric * moves[-1], moves[-2]) <= 0:
+            if done >= self._rounds(lasso, found).max() and np.vdot(lasso.solver.metric * moves[-1], moves[-2]) <= 0:
                 break
             loss, before = self.nodes.loss(x, count, found.loss), found.matrix
             found = Lasso(self.nodes, loss, ridge, factors).solve(loss, before, penalty, ROUGH)
             moves = [moves[-1], found.matrix - before]
-        return x, count
+        else:
+            rounds = self._rounds(lasso, found)
+            first, second = (self.nodes.names[i] for i in np.unravel_index(rounds.argmax(), rounds.shape))
+            warn(
+                f"The rows that have both {first!r} and {second!r} say so little of the others that their missing "
+                "cells did not settle, and edges near them may be wrong. Drop the column with more gaps."
+            )
+        return x, count, found
+
+    def _rounds(self, lasso: Lasso, found: Solution) -> np.ndarray:
+        """What each clear edge takes to reach a tenth of its noise, as a round removes the share that was seen."""
+        seen = np.where(self._scores(lasso, found) > _CLEAR, self.information[1], 0.5)
+        return np.log(10 * np.sqrt(len(self.x))) / -np.log1p(-seen)
+
+    def _scores(self, lasso: Lasso, found: Solution) -> np.ndarray:
+        """About each edge's size in standard errors, had the rows been complete."""
+        return self.nodes.blocks.norms(found.matrix) * np.sqrt(lasso.solver.by_pair * len(self.x))
 
     def _draw(self, x: np.ndarray, gaps: np.ndarray, found: Solution) -> None:
         """Gibbs sweeps over the gaps, in place."""

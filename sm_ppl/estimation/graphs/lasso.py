@@ -98,11 +98,11 @@ class Solver:
             new *= self.blocks.expand(np.maximum(norms - self.length * threshold, 0) / (norms + 1e-300))
             move = new - matrix
             squares = self.metric * move * move
-            size = np.sqrt(squares.max()) / self.size / min(self.length, 1)
-            if size <= tolerance:
+            size = np.sqrt(squares.max()) / self.size
+            if size <= tolerance * min(self.length, 1):
                 return new, True
             if len(recent) == 1 and not loss.is_exact:
-                tolerance = max(tolerance, _FORCING * np.sqrt(squares.max()) / self.size / self.length)
+                tolerance = max(tolerance, _FORCING * size / self.length)
             value, new_gradient = both(new)
             if not value <= max(recent[-10:]) - 1e-4 * squares.sum() / self.length + 1e-13 * abs(value):
                 self.length /= 4
@@ -110,7 +110,7 @@ class Solver:
             self.length = min(max(squares.sum() / max(np.vdot(move, new_gradient - gradient), 1e-300), 1e-8), 1e8)
             matrix, gradient = new, new_gradient
             recent.append(value)
-            if squares.max() > 1e20 * self.size**2:
+            if size > 1e10:
                 break
         return matrix, False
 
@@ -150,11 +150,14 @@ class Lasso:
     def solve(self, loss: GraphLoss, start: np.ndarray, penalty: float, accuracy: Accuracy = FINE) -> Solution:
         found = self.solver.solve(loss, start, penalty * self.factors, accuracy)
         if not found.converged:
-            sizes = loss.blocks.norms(found.matrix) * np.sqrt(self.solver.by_pair)
-            first, second = (self.nodes.names[i] for i in np.unravel_index(sizes.argmax(), sizes.shape))
-            raise ScoreMatchingError(
-                f"The loss has no minimum that can be reached at penalty {penalty:.3g}, where the edge between "
-                f"{first!r} and {second!r} runs away. That happens where some columns determine another, or outnumber "
-                "the rows. Drop one of the two, raise ridge=, or use larger penalties."
-            )
+            raise self.runaway(found, f"at penalty {penalty:.3g}")
         return found
+
+    def runaway(self, found: Solution, when: str) -> ScoreMatchingError:
+        sizes = self.loss.blocks.norms(found.matrix) * np.sqrt(self.solver.by_pair)
+        first, second = (self.nodes.names[i] for i in np.unravel_index(sizes.argmax(), sizes.shape))
+        return ScoreMatchingError(
+            f"The loss has no minimum that can be reached {when}, where the edge between {first!r} and {second!r} runs "
+            "away. That happens where some columns determine another, or outnumber the rows. Drop one of the two, "
+            "raise ridge=, or use larger penalties."
+        )

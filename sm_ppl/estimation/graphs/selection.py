@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sm_ppl.estimation.graphs.gaps import Rows
-from sm_ppl.estimation.graphs.lasso import ROUGH, Lasso, Solution, Solver
+from sm_ppl.estimation.graphs.lasso import FINE, ROUGH, Lasso, Solution, Solver
 
 _PATIENCE = 10
 _FOLDS = 5
@@ -37,6 +37,12 @@ def refits(lasso: Lasso, rows: Rows, graphs: np.ndarray) -> Iterator[Refit]:
             now = Refit(new, now.criterion + change + (prices[graph].sum() - prices[previous].sum()) / 2)
             least, since = (now.criterion, 0) if now.criterion < least else (least, since + 1)
         yield now
+
+
+def polished(lasso: Lasso, rough: Solution, graph: np.ndarray) -> Solution:
+    """A refit to full accuracy, which comparing graphs does not need."""
+    solver = Solver(lasso.loss, lasso.nodes.prior / lasso.loss.rows, lasso.loss.temperatures(rough.matrix), graph)
+    return solver.solve(rough.loss, rough.matrix, 0.0, FINE._replace(move=10 * FINE.move))
 
 
 def cross_validate(rows: Rows, penalties: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ from sm_ppl.errors import ScoreMatchingError
 from sm_ppl.progress import progress_bar
 from sm_ppl.samplers.fields.chains import WINDOW, FieldChains
 from sm_ppl.samplers.fields.target import FieldTarget
-from sm_ppl.tracing.draws import notable
+from sm_ppl.tracing.draws import count_of, notable
 from sm_ppl.tracing.program import Program
 
 _TUNED = 3
@@ -20,7 +20,7 @@ def draw_fields(
     program: Program, name: str, draws: Arrays, rng: np.random.Generator, progress: Any, gaps_only: bool = False
 ) -> np.ndarray:
     """The site's values, with the draws on the first axis."""
-    backend, count = program.backend, len(next(iter(draws.values())))
+    backend, count = program.backend, count_of(draws)
     few = [{key: values[i] for key, values in draws.items()} for i in dict.fromkeys(notable(draws))]
     few = few[: 1 if all(np.ptp(values, axis=0).max(initial=0) == 0 for values in draws.values()) else _TUNED]
     target = FieldTarget(program.run({key: backend.array(v) for key, v in few[0].items()}), name, program.run)
