@@ -104,7 +104,8 @@ CASES = {
     "mixture of directions, 10 columns": partial(directions, rows=600, columns=10),
 }
 VERBS = ("sample_posterior", "sample_predictive", "fit", "sample", "goodness_of_fit")
-TOO_SLOW = {"45,000": ["sample"], "horseshoe": ["fit", "sample", "goodness_of_fit"]}
+VERBS += ("add_log_likelihood", "log_normalizer", "compare")
+TOO_SLOW = {"45,000": ["sample"], "horseshoe": ["fit", "sample", "goodness_of_fit", "log_normalizer", "compare"]}
 """Calls that take many minutes, and those that need their results."""
 
 
@@ -120,6 +121,11 @@ def run(case, host, verbs):
         "fit": lambda: sm.fit(model, *args, progress=False),
         "sample": lambda: sm.sample(found["fit"].score_model, num_samples=250, seed=0, progress=False),
         "goodness_of_fit": lambda: sm.goodness_of_fit(found["fit"], seed=0),
+        "add_log_likelihood": lambda: sm.add_log_likelihood(
+            model, found["sample_posterior"].isel(draw=slice(25)), *args
+        ),
+        "log_normalizer": lambda: sm.log_normalizer(found["fit"].score_model),
+        "compare": lambda: sm.compare({"one": found["fit"], "again": found["fit"]}, *args),
     }
     cells = []
     for verb in verbs:

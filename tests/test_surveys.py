@@ -77,6 +77,24 @@ def test_a_column_that_is_missing_wherever_its_neighbour_is_high(one, rng):
     assert_close(np.diag(graph.refitted, 1), -0.7 / 0.51, atol=0.15)
 
 
+def test_a_column_that_is_hardly_seen_leaves_the_others_edges(one):
+    items = ITEMS.iloc[:, :4]
+    graph = one.sm.fit_graph(items.assign(few=ITEMS.age.iloc[:8]), family="mixed", **GAPS)
+    assert graph.edges == one.sm.fit_graph(items, family="mixed").edges
+
+
+def test_gaps_under_a_density_of_infinite_mass_are_refused(one, rng):
+    x = np.where(rng.random((1000, 2)) < 0.2, np.nan, rng.beta(0.5, 0.5, (1000, 2)))
+    with pytest.raises(ScoreMatchingError, match="cannot be integrated out"):
+        one.sm.fit_graph(
+            x,
+            family="truncated_gaussian",
+            objective=one.sm.Exact(lambda y: (y * (1 - y)) ** 2),
+            standardize=False,
+            **GAPS,
+        )
+
+
 def test_noise_with_many_gaps_has_no_edge(one, rng):
     x = np.where(rng.random((300, 8)) < 0.4, np.nan, rng.integers(4, size=(300, 8)))
     assert len(one.sm.fit_graph(x, family="ordinal", **GAPS).edges) <= 1

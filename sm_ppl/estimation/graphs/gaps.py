@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from sm_ppl.errors import warn
+from sm_ppl.errors import ScoreMatchingError, warn
 from sm_ppl.estimation.graphs.groups import Nodes
 from sm_ppl.estimation.graphs.lasso import ROUGH, Lasso, Solution
 
@@ -22,8 +22,9 @@ _COPIES, _COPIED_ROWS = (2, 10), 12_000
 
 _MAX_ROUNDS, _SWEEPS = 500, 2
 
-_LIGHTER = 0.2
-"""With rows enough, the penalty of the graph that draws come from, over the path's last. Gaps compound its bias."""
+_ROWS_PER_STATISTIC, _LIGHTEST, _HEAVIEST = 6, 0.2, 5
+"""Draws come from a graph at the path's last penalty where a pair has so many rows, and from a lighter or a heavier
+one in proportion. Gaps compound the bias of a heavy one, and a light one makes a rare column a copy of others."""
 
 _CLEAR = 3
 """The standard errors past which an edge is more than noise."""
@@ -87,8 +88,10 @@ class Rows:
         lasso = Lasso(nodes, nodes.loss(self.x), ridge, np.where(known, noise, np.inf))
         if self.seen.all():
             return lasso
-        light = lasso.default_penalties()[-1] * (1 if few else _LIGHTER)
-        x, count, found = self._completed(lasso, ridge, min(least_penalty, light))
+        scarcity = _ROWS_PER_STATISTIC * nodes.blocks.sizes.sum() / np.maximum(self.together, 1)
+        factors = np.where(known, noise * np.clip(scarcity, _LIGHTEST, 1 if few else _HEAVIEST), np.inf)
+        penalty = min(least_penalty, lasso.default_penalties()[-1])
+        x, count, found = self._completed(Lasso(nodes, lasso.loss, ridge, factors), ridge, penalty)
         # A clear edge that came late would leave its neighbours to stand in for it.
         factors = np.where(self._scores(lasso, found) * noise > _CLEAR, 1, 1 / noise)
         return Lasso(nodes, nodes.loss(x, count), ridge, np.where(known, factors, np.inf))
