@@ -125,7 +125,7 @@ def run(case, host, verbs):
             model, found["sample_posterior"].isel(draw=slice(25)), *args
         ),
         "log_normalizer": lambda: sm.log_normalizer(found["fit"].score_model),
-        "compare": lambda: sm.compare({"one": found["fit"], "again": found["fit"]}, *args),
+        "compare": lambda: sm.compare({"one": found["fit"], "again": found["fit"]}, *args, progress=False),
     }
     cells = []
     for verb in verbs:

@@ -112,6 +112,16 @@ def test_log_normalizer(one, name):
     assert found.stderr < 0.05 and found.method == (method or found.method)
 
 
+def test_log_normalizers_of_a_long_regression_are_summed(one, rng):
+    def model(log_rate, y):
+        one.observe(one.sm.ConwayMaxwellPoisson(log_rate, 1.0), y)
+
+    rate = rng.uniform(1, 9, 45_000)
+    found = one.sm.log_normalizer(one.sm.from_model(model, one.array(np.log(rate)), one.array(rng.poisson(rate))))
+    assert found.method == "grid"
+    assert_close(found.value, rate)
+
+
 @pytest.mark.parametrize("route", ["importance sampling", "closed form"])
 def test_wide_rows_reach_exact_bayes_and_its_log_likelihood(one, rng, route):
     def model(x):

@@ -147,9 +147,9 @@ def nodes_of(density: Conditional, halvings: int) -> Grid | None:
     return block.support.grid(density.backend, density.points, halvings, inner)
 
 
-def find_rule(density: Conditional, values: Sequence[Values], count: float, halvings: int = 0) -> GridRule | None:
+def find_rule(density: Conditional, values: Sequence[Values], count: float) -> GridRule | None:
     """The coarsest grid that the next one confirms at all of `values`, for a likelihood of `count` rows."""
-    rule = grid_rule(density, halvings, values[0])
+    rule = grid_rule(density, 0, values[0])
     return rule and rule.suited(values, count)
 
 

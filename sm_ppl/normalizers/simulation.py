@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import logsumexp, softmax
 
 from sm_ppl.backends import Values
-from sm_ppl.normalizers.quadrature import find_rule, grid_rule
+from sm_ppl.normalizers.quadrature import grid_rule
 from sm_ppl.normalizers.rules import GROUPS, Random, is_tame
 from sm_ppl.samplers.reference import Reference
 from sm_ppl.samplers.tempering import TemperedChains
@@ -39,9 +39,9 @@ def log_normalizer(density: Conditional, rng: np.random.Generator, wanted: float
     require_normalizable(density)
     # A lone example says nothing of where the mass lies, so the grid starts fine.
     halvings = 4 if density.block.width == 1 and not density.batch_shape else 1
-    rule = find_rule(density, [{}], 2000, halvings)
-    if rule and (finer := grid_rule(density, rule.halvings + 1, {})):
-        value = finer.over([{}])[0]
+    first = grid_rule(density, halvings, {}) or grid_rule(density, 0, {})
+    if rule := first and first.suited([{}], 2000):
+        value = rule.finer.over([{}])[0]
         return LogNormalizer(value, np.abs(value - rule.over([{}])[0]) + 1e-12, "grid")
     tempered = TemperedChains(density, density.backend, rng)
     population = tempered.smc(GROUPS, max(1000 // tempered.rows, 100))
