@@ -1,7 +1,7 @@
 """How the library refuses and warns."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from inspect import currentframe
@@ -104,6 +104,16 @@ def require_count(name: str, value: object, least: int = 1) -> None:
 def require_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
     if value not in choices:
         raise ScoreMatchingError(f"{name}={value!r} is not valid here: choose from {listed(choices)}.")
+
+
+def require_missing(missing: str) -> None:
+    require_choice("missing", missing, ("raise", "marginalize"))
+
+
+def require_known(option: str, names: Iterable[str], known: list[str]) -> None:
+    unknown = [name for name in names if name not in known]
+    if unknown:
+        raise ScoreMatchingError(f"{option}= names {listed(unknown)}, but the choices are {listed(known)}.")
 
 
 def listed(names: "tuple[object, ...] | list[str]") -> str:

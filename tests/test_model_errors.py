@@ -10,6 +10,7 @@ from scipy import special, stats
 
 from sm_ppl import ScoreMatchingError
 from sm_ppl.errors import ModelError
+from sm_ppl.tracing.binding import bind_program
 from sm_ppl.tracing.program import Program
 from sm_ppl.tracing.site import Site
 
@@ -127,7 +128,7 @@ def test_densities_that_index_with_their_data(lib, rng):
 
     host, y = lib.sm.fit.__self__._host, np.arange(3)
     with host.isolated():
-        program = Program.bind(host, model, (y,))
+        program = bind_program(host, model, (y,))
         sites = program.at(host.backend.array(program.start)).sites
         assert_close(sites["own"].log_prob(host.backend), y)
         assert_close(sites["mixed"].log_prob(host.backend), np.log(special.softmax([y, -y], 1).mean(0)))

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from sm_ppl.errors import ScoreMatchingError, listed
+from sm_ppl.errors import ScoreMatchingError, listed, require_known
 from sm_ppl.planning.planner import for_one_call
 from sm_ppl.results.training import training_of
+from sm_ppl.tracing.binding import Drawn, bind_program
 from sm_ppl.tracing.host import Host
-from sm_ppl.tracing.program import Drawn, Program, require_known
+from sm_ppl.tracing.program import Program
 from sm_ppl.tracing.score_model import ScoreModel
 
 
@@ -29,7 +30,7 @@ class Verb:
 
 def bind(host: Host, model: Any, args: Any, kwargs: Any, params: Any, init: Any, missing: str) -> Program:
     """A program that estimates every site that `params` does not hold."""
-    program = Program.bind(host, model, args, kwargs, held=params, init=init, missing=missing)
+    program = bind_program(host, model, args, kwargs, held=params, init=init, missing=missing)
     held = host.flatten(params or {})
     require_known("params", held, [*program.held, *(parameter.name for parameter in program.parameters)])
     _require_fitted_columns(program, held)
@@ -52,7 +53,7 @@ def bind_trained(
 
     With `known`, `init` holds values that were found before. It may name other sites, and its params stay free.
     """
-    bind = partial(Program.bind, host, model, args, kwargs, init=init, drawn=drawn, missing=missing, strict=not known)
+    bind = partial(bind_program, host, model, args, kwargs, init=init, drawn=drawn, missing=missing, strict=not known)
     program = bind(held=params)
     _require_fitted_columns(program, host.flatten(params or {}))
     stored, loose = (

@@ -8,15 +8,15 @@ import xarray as xr
 
 from sm_ppl.api.base import bind_trained
 from sm_ppl.backends import Arrays
-from sm_ppl.data.arguments import align_arguments, positional_names
-from sm_ppl.errors import ScoreMatchingError
+from sm_ppl.data.arguments import align_arguments
+from sm_ppl.errors import ScoreMatchingError, require_known
 from sm_ppl.results.arviz import by_site, columns_of, dataset, groups_of
 from sm_ppl.results.fit import Fit
 from sm_ppl.results.origin import Origin
 from sm_ppl.tracing.draws import count_of
 from sm_ppl.tracing.host import Host
 from sm_ppl.tracing.labels import find_labels
-from sm_ppl.tracing.program import Program, Run, require_known
+from sm_ppl.tracing.program import Program, Run
 from sm_ppl.tracing.site import Site
 from sm_ppl.tracing.structure import Selection, Structure, find_structure
 
@@ -86,10 +86,7 @@ def _bind_fit(
     origin, numpy = fit._origin, host.backend.numpy
     if not isinstance(origin, Origin):
         raise ScoreMatchingError("A network has no model to predict with. Draw from it with sample(fit.score_model).")
-    options, replaced = origin.options, positional_names(model, len(args))
-    kwargs = {name: value for name, value in (options.model_kwargs or {}).items() if name not in replaced} | dict(
-        kwargs or {}
-    )
+    options, kwargs = origin.options, origin.options.keywords(model, args, kwargs)
     draws = {name: np.broadcast_to(numpy(value), (count, *value.shape)) for name, value in fit.params.items()}
     call, held = (
         align_arguments(origin.training.columns, model, args, kwargs),

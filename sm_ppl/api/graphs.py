@@ -8,7 +8,7 @@ import numpy as np
 from sm_ppl.api.base import Verb
 from sm_ppl.backends import Backend
 from sm_ppl.data.categories import Column, read_columns
-from sm_ppl.errors import ScoreMatchingError, listed, require_choice, require_room, warn
+from sm_ppl.errors import ScoreMatchingError, listed, require_choice, require_missing, require_room, warn
 from sm_ppl.estimation.graphs.families import FAMILIES, KINDS, kind_of, make_nodes
 from sm_ppl.estimation.graphs.gaps import LEAST_TOGETHER, Rows
 from sm_ppl.estimation.graphs.selection import cross_validate, polished, refits
@@ -69,7 +69,7 @@ class Graphs(Verb):
         """
         require_choice("family", family, FAMILIES)
         require_choice("select", select, ("ebic", "cv"))
-        require_choice("missing", missing, ("raise", "marginalize"))
+        require_missing(missing)
         if ridge is not None and not (isinstance(ridge, Real) and 0 <= float(ridge) < np.inf):
             raise ScoreMatchingError(f"ridge={ridge!r} is not valid: pass a number of at least 0.")
         given, backend = None if penalties is None else _penalties(penalties), self._host.backend

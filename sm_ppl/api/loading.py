@@ -15,6 +15,7 @@ from sm_ppl.results.origin import Origin, network_signature, require_same, requi
 from sm_ppl.results.saved_options import restore_keywords, unpack_options
 from sm_ppl.results.storage import read
 from sm_ppl.results.training import Training
+from sm_ppl.tracing.binding import bind_program
 from sm_ppl.tracing.host import Host
 from sm_ppl.tracing.labels import Labels, find_labels
 from sm_ppl.tracing.network import Network
@@ -110,7 +111,7 @@ def _origin(file: _File, host: Host, model: Any, args: Any, kwargs: Any, support
     kwargs = restore_keywords(header["options"], kwargs or {}, positional_names(model, len(args)))
     args, kwargs = align_arguments(training.columns, model, args, kwargs) if has_data else ((model.example,), {})
     options = unpack_options(header["options"], groups.get("options", {}), support, kwargs)
-    program = Program.bind(host, model, args, kwargs, held=groups.get("held"), missing=options.missing)
+    program = bind_program(host, model, args, kwargs, held=groups.get("held"), missing=options.missing)
     file.require_shapes(program.probe(0).values)
     structure = find_structure(program, *options.selection)
     if not structure.matches(header["model"]):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from sm_ppl.api.fitting import Fitting
-from sm_ppl.data.arguments import align_arguments, positional_names
+from sm_ppl.data.arguments import align_arguments
 from sm_ppl.data.tables import length_of
 from sm_ppl.errors import ScoreMatchingError, ScoreMatchingWarning, listed
 from sm_ppl.planning.comparison import Rebound
@@ -15,9 +15,10 @@ from sm_ppl.planning.options import Options
 from sm_ppl.results.fit import Fit
 from sm_ppl.results.origin import Origin
 from sm_ppl.results.training import data_digest, rows_digest
+from sm_ppl.tracing.binding import bind_program
 from sm_ppl.tracing.host import Host
 from sm_ppl.tracing.network import Network
-from sm_ppl.tracing.program import Program, Run
+from sm_ppl.tracing.program import Run
 from sm_ppl.tracing.structure import Structure, find_structure
 
 _NOT_HELD_OUT = "A network is compared on rows that it was not trained on. Pass them."
@@ -38,16 +39,14 @@ def rebind(
         seen = list(origin.digests) if origin.digests or origin.data is None else [rows_digest([origin.data])]
         if not args or rows_digest([origin.rows(args[0])]) in seen:
             raise ScoreMatchingError(_NOT_HELD_OUT)
-        program = Program.bind(host, origin, args)
+        program = bind_program(host, origin, args)
         return Rebound(program, find_structure(program), Options(), True)
     old, options, training = origin.program, origin.options, origin.training
     if not (args or keywords or origin.has_data):
         raise ScoreMatchingError("This fit holds no data. Pass the model's arguments.")
-    changed, args, keywords = bool(args or keywords), args or old.arguments.filled()[0], keywords or {}
-    replaced = {*positional_names(old.model, len(args)), *keywords}
-    kept = {name: value for name, value in (options.model_kwargs or {}).items() if name not in replaced}
-    args, kwargs = align_arguments(training.columns, old.model, args, {**kept, **keywords})
-    program = Program.bind(
+    changed, args = bool(args or keywords), args or old.arguments.filled()[0]
+    args, kwargs = align_arguments(training.columns, old.model, args, options.keywords(old.model, args, keywords))
+    program = bind_program(
         host, old.model, args, kwargs, held=old.held, init=fit.params, missing=missing or options.missing
     )
     structure, run = find_structure(program, *options.selection), program.probe(0)
@@ -56,7 +55,7 @@ def rebind(
     else:
         fresh = _is_new(fit, origin, run, structure)
     rows = {block.row_shape(run)[:1] for block in structure.blocks}
-    stale = [name for name, value in kept.items() if (length_of(value),) in rows]
+    stale = [name for name, value in kwargs.items() if name not in (keywords or ()) and (length_of(value),) in rows]
     if fresh and changed and stale:
         raise ScoreMatchingError(
             f"The rows are new, but the keyword {listed(stale)} still has the fit's own rows. Pass the values that go "

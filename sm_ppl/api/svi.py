@@ -20,6 +20,7 @@ from sm_ppl.supports import Scales
 from sm_ppl.surrogates.direct import Direct
 from sm_ppl.surrogates.guards import alike, same_bounds, unchanged
 from sm_ppl.surrogates.matched import Calibrated, Matched
+from sm_ppl.tracing.binding import bind_program
 from sm_ppl.tracing.densities import ModelDensity
 from sm_ppl.tracing.host import Host
 from sm_ppl.tracing.program import Program
@@ -155,7 +156,7 @@ class ScoreMatchingLossBase:
         )
 
     def _bind(self, model: Any, args: Any, kwargs: Any, subsample: bool = False) -> tuple[Program, Structure]:
-        program = Program.bind(self.host, model, args, kwargs, subsample=subsample, missing=self.options.missing)
+        program = bind_program(self.host, model, args, kwargs, subsample=subsample, missing=self.options.missing)
         return program, find_structure(program, *self.options.selection)
 
     def _bind_batch(self, model: Any, args: Any, kwargs: Any, error: Exception) -> tuple[Program, Structure]:

@@ -188,7 +188,7 @@ class Ascent:
         function, terms = self.function.pilot, self._linear_terms
         if terms is None:
             return False
-        sites = self.program.probe(0).of_kind("latent", "observed", "factor")
+        sites = self.program.density_sites()
         if all(site.name in self.structure.replaced for site in sites):
             return function.affine or (bool(self.minima) and has_free_naturals(terms, self.minima[0].point))
         return self._is_linear and self._has_degree(2, self.structure.log_rest)

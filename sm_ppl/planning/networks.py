@@ -21,9 +21,9 @@ from sm_ppl.planning.options import Options
 from sm_ppl.planning.planner import Planner
 from sm_ppl.planning.verification import verify_batches
 from sm_ppl.shortcuts import Failed, Shortcut
+from sm_ppl.tracing.binding import bind_program
 from sm_ppl.tracing.blocks import Block
 from sm_ppl.tracing.network import Network
-from sm_ppl.tracing.program import Program
 from sm_ppl.tracing.structure import find_structure
 from sm_ppl.tracing.validation import require_finite
 
@@ -81,7 +81,7 @@ def network_problem(network: Network, x: np.ndarray, objective: Objective, data:
     with host.isolated():
         # A sample that holds each column's extremes, so that none is constant by chance.
         few = x[np.unique([*range(0, len(x), 1 + len(x) // 64), *x.argmax(0), *x.argmin(0)])]
-        program = Program.bind(host, network, (few.reshape(-1, *layout.parts[0].event_shape),))
+        program = bind_program(host, network, (few.reshape(-1, *layout.parts[0].event_shape),))
         cheap = Sliced() if isinstance(objective, Exact) and layout.width > MAX_EXACT_WIDTH else objective
         trainable_terms(program, find_structure(program), Options(cheap), Data(backend), _SPREAD)
     scales = layout.support.scales(backend, x, objective.robust, lambda function: function(x).mean(0))
@@ -119,7 +119,7 @@ def network_problem(network: Network, x: np.ndarray, objective: Objective, data:
 def program_problem(planner: Planner, batch_size: int) -> tuple[Problem, str, Callable[[np.ndarray], None]]:
     """The problem of an ordinary model that holds a network, its description, and the check of its answer."""
     program, structure, options, backend = planner.program, planner.structure, planner.options, planner.backend
-    block, sites = structure.blocks[0], program.probe(0).of_kind("latent", "observed", "factor")
+    block, sites = structure.blocks[0], program.density_sites()
     if any(site.name not in structure.replaced for site in sites) or len(structure.blocks) > 1:
         raise ScoreMatchingError(
             f"{block.label}: fit trains by minibatch only a model with one scored site and no priors. Train this "

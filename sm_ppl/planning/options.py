@@ -1,12 +1,13 @@
 """What a user asked for."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
+from sm_ppl.data.arguments import positional_names
 from sm_ppl.errors import ScoreMatchingError, require_choice
 from sm_ppl.objectives import Objective
 from sm_ppl.tracing.structure import Selection
@@ -39,6 +40,12 @@ class Options:
             )
         require_choice("refine", self.refine, ("auto", True, False))
         object.__setattr__(self, "refine", "auto" if isinstance(self.refine, str) else bool(self.refine))
+
+    def keywords(self, model: Any, args: Sized, given: Mapping[str, Any] | None) -> dict[str, Any]:
+        """The model's keywords in a later call: those given, and any of the fit's that `args` do not replace."""
+        replaced = positional_names(model, len(args))
+        kept = {name: value for name, value in (self.model_kwargs or {}).items() if name not in replaced}
+        return {**kept, **(given or {})}
 
     @property
     def asks_for_score_matching(self) -> str | None:

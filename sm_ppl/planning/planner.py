@@ -134,7 +134,7 @@ class Planner:
     @cached_property
     def has_priors(self) -> bool:
         """Whether the model has a prior or another likelihood."""
-        sites = self.program.probe(0).of_kind("latent", "observed", "factor")
+        sites = self.program.density_sites()
         return any(site.name not in self.structure.replaced and site.name not in self.program.held for site in sites)
 
     @cached_property

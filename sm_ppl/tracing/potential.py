@@ -8,10 +8,10 @@ import numpy as np
 
 from sm_ppl.backends import Array, Function
 from sm_ppl.densities.base import Part
-from sm_ppl.errors import ScoreMatchingError, listed
+from sm_ppl.errors import ScoreMatchingError, listed, require_known
+from sm_ppl.tracing.binding import bind_program
 from sm_ppl.tracing.conditional import Conditional
 from sm_ppl.tracing.host import Host
-from sm_ppl.tracing.program import Program, require_known
 from sm_ppl.tracing.score_model import ScoreModel
 from sm_ppl.tracing.structure import find_structure
 from sm_ppl.tracing.validation import require_valid_rows
@@ -56,7 +56,7 @@ class Potential(ScoreModel):
                 "from_model(score_model, x, params=...)."
             )
         with self.host.isolated():
-            program = Program.bind(self.host, self, (self.example,))
+            program = bind_program(self.host, self, (self.example,))
             blocks = find_structure(program).blocks
             run = program.at(self.host.backend.array(program.start))
             require_valid_rows(run, blocks[0])

@@ -1,6 +1,5 @@
 """A model bound to its arguments, as a function of one unconstrained vector."""
 
-import warnings
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
@@ -12,16 +11,12 @@ import numpy as np
 from sm_ppl.backends import Array, Backend, Values
 from sm_ppl.data.arguments import Arguments, as_array
 from sm_ppl.data.tables import not_numeric
-from sm_ppl.errors import ModelError, ScoreMatchingError, listed, require_choice
+from sm_ppl.errors import ScoreMatchingError, listed
 from sm_ppl.supports import Box
-from sm_ppl.supports.kinds import is_constraint
-from sm_ppl.tracing.coordinates import Coordinates, has_hosts_coordinates, typical_value
+from sm_ppl.tracing.coordinates import Coordinates, has_hosts_coordinates
 from sm_ppl.tracing.failures import explaining
 from sm_ppl.tracing.host import Choose, Host
 from sm_ppl.tracing.site import Site
-
-Drawn = Callable[[Site], bool]
-"""Whether a site without data is an observation that is to be drawn, and no parameter."""
 
 _SEPARATOR = "\0"
 
@@ -98,44 +93,6 @@ class Program:
     normalize: Callable[[Mapping[str, Array]], Mapping[str, Array]] | None = None
     masses: Mapping[str, Callable[["Run"], Array]] = field(default_factory=dict)
 
-    @classmethod
-    def bind(
-        cls,
-        host: Host,
-        model: Any,
-        args: Any,
-        kwargs: Any = None,
-        *,
-        held: Any = None,
-        init: Any = None,
-        drawn: Drawn | None = None,
-        subsample: bool = False,
-        missing: str = "raise",
-        strict: bool = True,
-    ) -> "Program":
-        """Find the model's parameters.
-
-        `held` may name sites that the model lacks, such as a guide's, and so may `init` unless `strict`. With
-        `subsample`, plates keep their batch size.
-        """
-        require_choice("missing", missing, ("raise", "marginalize"))
-        init, gaps = host.flatten(init or {}), frozenset[str]() if missing == "marginalize" else None
-        held, first = host.flatten(held or {}), Arguments.read(host.backend, model, args, kwargs)
-        errors: list[ScoreMatchingError] = []
-        for form in _forms(first):
-            arguments = Arguments.read(host.backend, model, args, kwargs, second_form=form) if form else first
-            try:
-                with warnings.catch_warnings():
-                    # torch says this of a name used as an index, before it fails and the table is tried whole.
-                    warnings.filterwarnings("ignore", "Using a non-tuple sequence")
-                    program = cls(host, model, arguments, held, gaps=gaps)._discover(init, drawn, subsample)
-            except ScoreMatchingError as error:
-                errors.append(error)
-            else:
-                require_known("init", init if strict else (), [parameter.name for parameter in program.parameters])
-                return program
-        raise _likeliest(errors[0], errors[-1])
-
     @property
     def backend(self) -> Backend:
         return self.host.backend
@@ -148,7 +105,7 @@ class Program:
     def run(self, values: Mapping[str, Array], data: Any = None, arrays: Any = None, seed: Any = 0) -> Run:
         """Run at constrained `values`, with other `data` at observed sites or other argument `arrays`."""
         known = {**self.held, **(self.normalize(values) if self.normalize else values), **(data or {})}
-        sites = self._sites(lambda site: self._value(site, known), arrays, seed)
+        sites = self.sites(lambda site: self.value_of(site, known), arrays, seed)
         for key in [key for key in known if _SEPARATOR in key]:
             name, index, fact = key.split(_SEPARATOR)
             setattr(sites[name].of_leaf(int(index)), fact, known[key])
@@ -159,7 +116,7 @@ class Program:
         values, sites = self.host.intercept(lambda: self.arguments.call(self.model), hide, held, self.trees)
         values = {name: value for name, value in values.items() if name not in hide}
         for site in sites.values():
-            site.value = self._value(site, {}) if site.kind == "observed" else site.value
+            site.value = self.value_of(site, {}) if site.kind == "observed" else site.value
         return Run(self, values, sites)
 
     def holding(self, values: Mapping[str, Array]) -> "Program":
@@ -184,9 +141,9 @@ class Program:
                     terms.append(xp.sum(transform.log_abs_det_jacobian(free, values[site.name])))
                 if isinstance(transform, Coordinates):
                     gauges.append(transform.log_gauge(free))
-            return self._value(site, values if site.name in values else self.held)
+            return self.value_of(site, values if site.name in values else self.held)
 
-        sites = self._sites(choose)
+        sites = self.sites(choose)
         reached = {name for name, site in sites.items() if site.kind in ("param", "latent")} - self.held.keys()
         if uneven := reached ^ parameters.keys():
             raise ScoreMatchingError(
@@ -206,6 +163,10 @@ class Program:
     def probe(self, seed: int) -> Run:
         """Run near the start, away from any zeros and symmetries that hide a dependence."""
         return self.at(self.backend.array(self.near(self.start, seed)))
+
+    def density_sites(self) -> list[Site]:
+        """Those that add to the log density."""
+        return self.probe(0).of_kind("latent", "observed", "factor")
 
     def near(self, point: np.ndarray, seed: int, spread: float = 0.1) -> np.ndarray:
         return point + spread * np.random.default_rng(seed).uniform(-1, 1, point.shape)
@@ -229,7 +190,8 @@ class Program:
         """Raise a failure of the user's code as a `ModelError`. The library's own bugs pass as they are."""
         return explaining(what, self.arguments)
 
-    def _sites(self, choose: Choose, arrays: Any = None, seed: Any = 0) -> dict[str, Site]:
+    def sites(self, choose: Choose, arrays: Any = None, seed: Any = 0) -> dict[str, Site]:
+        """Run with the values that `choose` gives."""
         given: dict[str, Array] = {}
 
         def observe(site: Site) -> Array:
@@ -248,7 +210,8 @@ class Program:
             sites[name].of_leaf(0).log_mass = mass(Run(self, {}, sites))
         return sites
 
-    def _value(self, site: Site, known: Mapping[str, Array]) -> Array:
+    def value_of(self, site: Site, known: Mapping[str, Array]) -> Array:
+        """A site's known value or its data, or None for the host to choose."""
         if site.name in known:
             return known[site.name]
         if site.kind == "missing":
@@ -278,108 +241,6 @@ class Program:
                 "Give a direction an unnormalized prior, such as sm.VonMisesFisher."
             ) from None
 
-    def _discover(self, init: Mapping[str, Array], drawn: Drawn | None, subsample: bool) -> "Program":
-        backend, values = self.backend, dict[str, Array]()
-        parameters: list[Parameter] = []
-        starts = [np.zeros(0)]
-        held, unobserved = dict(self.held), []
-        for name, array in self.arguments.arrays.items():
-            if array.ndim and not len(array):
-                raise ScoreMatchingError(f"The argument '{name}' has no rows. Pass the data to fit.")
-
-        def choose(site: Site) -> Array:
-            if site.kind == "plate" and subsample and site.value is None:
-                held[site.name] = backend.array(np.arange(site.batch_size))
-            if site.kind not in ("param", "latent") or site.name in values:
-                return self._value(site, {**held, **values})
-            if site.name in held:
-                held[site.name] = self._given(site, held[site.name])
-                return held[site.name]
-            if site.kind == "latent" and drawn and drawn(site):
-                unobserved.append(site.name)
-                return typical_value(backend, site) if site.unnormalized or site.flat else None
-            if site.censored or (
-                site.leaves and site.support(backend, site.event_shape).discrete(prod(site.event_shape)).any()
-            ):
-                raise ScoreMatchingError(f"site '{site.name}' is unnormalized but has no data. Pass it with obs=.")
-            transform, given = self.transform(site), init.get(site.name, site.value)
-            given = typical_value(backend, site) if given is None and site.leaves else given
-            free = _central(backend, site, transform) if given is None else transform.inv(self._given(site, given))
-            starts.append(backend.numpy(free).ravel())
-            if not np.isfinite(starts[-1]).all():
-                raise ScoreMatchingError(f"site '{site.name}' starts on or past the edge of its constraint. Set init=.")
-            end = sum(map(len, starts))
-            place = slice(end - len(starts[-1]), end)
-            parameters.append(
-                Parameter(
-                    site.name,
-                    site.kind == "latent",
-                    place,
-                    tuple(free.shape),
-                    isinstance(transform, Coordinates) or not is_constraint(site.constraint, "real"),
-                    site.in_module and free.ndim > 1,
-                )
-            )
-            values[site.name] = transform(backend.array(backend.numpy(free)))
-            return values[site.name]
-
-        with self.explaining("The model"):
-            sites = self._sites(choose)
-        held = {name: value for name, value in held.items() if name in sites}
-        placeholders = {name: sites[name].value for name in unobserved}
-        observed = [site for site in sites.values() if site.kind == "observed"]
-        gaps = frozenset(site.name for site in observed if np.isnan(backend.numpy(site.value)).any())
-        return replace(
-            self,
-            held=held,
-            placeholders=placeholders,
-            parameters=tuple(parameters),
-            start=np.concatenate(starts),
-            gaps=None if self.gaps is None else gaps,
-        )
-
-    def _given(self, site: Site, value: Any) -> Array:
-        """A user's value for a site, checked against its shape and constraint."""
-        array = self.backend.numpy(value)
-        shape = site.shape if site.kind == "latent" else np.shape(array if site.value is None else site.value)
-        if array.ndim and array.shape != tuple(shape):
-            raise ScoreMatchingError(
-                f"site '{site.name}' has shape {tuple(shape)}, but was given {array.shape}."
-                + " To predict for new groups, name it in resample=." * bool(site.kind == "latent" and site.plates)
-            )
-        given = self.backend.array(np.broadcast_to(array, shape).astype(float))
-        if not (np.isfinite(array).all() and self.backend.numpy(site.constraint.check(given)).all()):
-            raise ScoreMatchingError(
-                f"site '{site.name}' was given a value that is not finite or not in {site.constraint}."
-            )
-        return given
-
-
-def require_known(option: str, names: Any, known: list[str]) -> None:
-    unknown = [name for name in names if name not in known]
-    if unknown:
-        raise ScoreMatchingError(f"{option}= names {listed(unknown)}, but the choices are {listed(known)}.")
-
-
-def _forms(arguments: Arguments) -> list[tuple[str, ...]]:
-    """Which tables to hand over in their second form: none, then each alone, all frames, and all arrays."""
-    tables, frames = tuple(arguments.tables), tuple(arguments.columns.names)
-    not_dicts = tuple(name for name in tables if name in arguments.arrays)
-    return list(dict.fromkeys([(), *((name,) for name in tables), frames, not_dicts]))
-
-
-def _likeliest(first: ScoreMatchingError, last: ScoreMatchingError) -> ScoreMatchingError:
-    """What to report where the model took its tables in no form: both forms' failures, unless one is plain."""
-    for error in (last, first):
-        cause = error.__cause__
-        by_name = isinstance(cause, KeyError) and any(isinstance(key, str) for key in cause.args)
-        # Polars has an error of its own for a column that is not there.
-        if by_name or "ColumnNotFound" in str(type(cause)):
-            return error
-    if isinstance(first, ModelError) and str(last.__cause__) != str(first.__cause__):
-        first.args = (f"{first}\nA table is tried both as an array and as it is. In the other form: {last}",)
-    return first
-
 
 def _discrete_latent(site: Site) -> str:
     return (
@@ -387,16 +248,3 @@ def _discrete_latent(site: Site) -> str:
         "the host's mixture: MixtureSameFamily(Categorical(weights), Unnormalized(log_density, batch_shape=(k,))), "
         "where log_density gives a value for each of the k components, or a family with k rows of parameters."
     )
-
-
-def _central(backend: Backend, site: Site, transform: Any) -> Array:
-    """The prior's mean where that is a usable start, or else the origin, in unconstrained coordinates."""
-    origin = np.zeros(tuple(transform.inverse_shape(site.shape)))
-    try:
-        mean = backend.xp.broadcast_to(backend.floating(backend.array(site.base.mean)), site.shape)
-    except (NotImplementedError, AttributeError):
-        return origin
-    free = backend.numpy(transform.inv(mean))
-    # A vague log-normal has a mean that is astronomically far from any of its mass.
-    usable = np.isfinite(free) & (np.abs(backend.numpy(mean)).max() < 1e12)
-    return np.where(usable, free, origin)

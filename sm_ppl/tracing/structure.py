@@ -9,7 +9,7 @@ import numpy as np
 
 from sm_ppl.backends import Array
 from sm_ppl.densities.base import Part
-from sm_ppl.errors import ModelError, ScoreMatchingError, listed
+from sm_ppl.errors import ModelError, ScoreMatchingError, listed, require_known
 from sm_ppl.supports import Real
 from sm_ppl.tracing.blocks import Block
 from sm_ppl.tracing.bounds import require_same_bounds, with_supports
@@ -17,7 +17,7 @@ from sm_ppl.tracing.fields import Dependent, Nodes, dependent_block, is_dependen
 from sm_ppl.tracing.leaves import has_leaves_by_row
 from sm_ppl.tracing.partial import with_censoring, with_gaps
 from sm_ppl.tracing.priors import varying_priors
-from sm_ppl.tracing.program import Program, Run, require_known
+from sm_ppl.tracing.program import Program, Run
 from sm_ppl.tracing.site import Site
 from sm_ppl.tracing.validation import require_finite_sites, require_possible
 
