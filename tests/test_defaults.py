@@ -12,6 +12,7 @@ from scipy import optimize, special, stats
 
 from sm_ppl import ScoreMatchingError, ScoreMatchingWarning
 from sm_ppl.normalizers.controls import calibrate
+from sm_ppl.normalizers.rules import has_stalled
 from sm_ppl.planning import routes
 
 pytestmark = pytest.mark.filterwarnings("ignore:The chains may not have converged")
@@ -139,6 +140,13 @@ def test_control_variates_serve_only_a_density_without_a_jump(lib, rng, last):
     line = np.linspace(-9, 9, 4000)
     assert_near(fit, by_summing(own, line, x.ravel())[0], 4 * 0.15)
     assert ("control variates" in fit.plan) == (last == "kink")
+
+
+def test_draws_are_given_up_only_once_their_weights_level_off_far_too_low():
+    level, count = np.array([0.0075, 0.0142, 0.0181, 0.015, 0.0169]), 16384
+    assert has_stalled(level, count)
+    still_rising, nearly_enough, mere_noise = level[:4], 2 * level, level / 50
+    assert not any(has_stalled(shares, count) for shares in (level[-3:], still_rising, nearly_enough, mere_noise))
 
 
 @pytest.mark.parametrize("declared", [False, True])

@@ -35,6 +35,9 @@ HUGE, _FARTHEST, _NEAREST = 1e100, 1e60, 1e-100
 
 _MAX_RENEWALS = 20
 
+_PLATEAU, _LEVEL, _MEASURABLE = 4, 1.5, 100
+"""So many effective shares in turn, within this factor and each worth so many draws, are a proposal's best."""
+
 _FAR = 10
 """In ranges of the rows, how far beyond them no fitted density keeps most of its mass."""
 
@@ -192,7 +195,8 @@ class Random(Sum):
 
     provisional = False
     regrouping: np.ndarray | float = 0.0
-    _renewals = 0
+    _earlier: tuple[float, ...] = ()
+    """The effective share of each rule that it was renewed from."""
 
     def __init__(self, density: Conditional, grid: Grid, count: int, rng: np.random.Generator) -> None:
         super().__init__(density, grid)
@@ -203,11 +207,17 @@ class Random(Sum):
         """A rule of about `count` new draws that suit `values`, the most central first."""
 
     def renewed(self, values: Sequence[Values], growth: float = 1) -> "Random | None":
-        """`redrawn`, unless that has been tried too often or would be too large."""
-        if self._renewals >= _MAX_RENEWALS or growth * self.count * self.rows * self.density.block.width > MAX_DRAWN:
+        """`redrawn`, unless that has been tried too often, has stopped helping, or would be too large."""
+        if (
+            len(self._earlier) >= _MAX_RENEWALS
+            or growth * self.count * self.rows * self.density.block.width > MAX_DRAWN
+        ):
+            return None
+        shares = (*self._earlier, self.effective_share(values[0]))
+        if not self.relative and has_stalled(shares, self.count):
             return None
         new = self.redrawn(values, int(growth * self.count))
-        new._renewals = self._renewals + 1
+        new._earlier = shares
         return new
 
     def suited(self, values: Sequence[Values], count: float) -> "Random | None":
@@ -250,6 +260,12 @@ def finite_nodes(density: Conditional, grid: Grid, values: Values) -> Grid:
 def effective_share(log_weights: np.ndarray) -> float:
     """Kish's effective sample size as a share of the draws on the first axis, or its harmonic mean over columns."""
     return float(np.nan_to_num(1 / np.mean(len(log_weights) / effective_size(log_weights))))
+
+
+def has_stalled(shares: Sequence[float], count: int) -> bool:
+    """Whether the effective shares of successive rules of `count` draws have levelled off, far too low."""
+    low, high = min(shares[-_PLATEAU:]), max(shares[-_PLATEAU:])
+    return len(shares) >= _PLATEAU and low * count > _MEASURABLE and high < min(_LEVEL * low, LEAST_EFFECTIVE_SHARE / 2)
 
 
 def is_tame(log_weights: np.ndarray, least: float) -> bool:
