@@ -36,7 +36,7 @@ def model(x):
 
 # For a Gaussian the score loses nothing, and spares each of a horseshoe's many steps a sum over draws.
 standardized = (few - few.mean()) / few.std()
-idata = sm.sample_posterior(model, standardized, refine=False, num_samples=500, target_accept=0.99, seed=0)
+idata = sm.sample_posterior(model, standardized, refine=False, num_samples=750, target_accept=0.99, seed=0)
 low, middle, high = np.quantile(-idata["posterior"]["interaction"], [0.05, 0.5, 0.95], axis=(0, 1))
 
 _, axes = plt.subplots(1, 3, figsize=(15, 4.8), width_ratios=[1, 1.5, 0.7])

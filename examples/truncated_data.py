@@ -28,7 +28,7 @@ def model(magnitudes):
 
 fit = sm.fit(model, magnitudes)
 print(fit)
-drawn = sm.sample(fit.score_model, seed=0)["posterior"]["magnitude"].to_numpy().ravel()
+drawn = sm.sample(fit.score_model, num_samples=5000, seed=0)["posterior"]["magnitude"].to_numpy().ravel()
 
 _, axes = plt.subplots(figsize=(6, 3.2))
 edges = np.arange(EDGE, 6.5, 0.1)

@@ -9,6 +9,8 @@ import pandas as pd
 
 from sm_ppl.results.plots import axes_or_new
 
+_COLOURS = {"attraction": "C0", "repulsion": "C3", "no sign": "0.4"}
+
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Graph:
@@ -106,10 +108,12 @@ class Graph:
         ax, angles = axes_or_new(ax), np.linspace(0, 2 * np.pi, len(self.names), endpoint=False)
         places = np.c_[np.sin(angles), np.cos(angles)]
         widest = max((abs(self._strengths[edge]) for edge in self.edges), default=1)
-        for edge in self.edges:
+        kinds = {}
+        for edge in sorted(self.edges, key=lambda edge: abs(self._strengths[edge])):
             strength = self._strengths[edge] / widest
-            colour = "0.4" if not self._signed[list(edge)].all() else "C0" if strength > 0 else "C3"
-            ax.plot(*places[list(edge)].T, color=colour, linewidth=0.3 + 4 * abs(strength))
+            kind = "no sign" if not self._signed[list(edge)].all() else "attraction" if strength > 0 else "repulsion"
+            (kinds[kind],) = ax.plot(*places[list(edge)].T, color=_COLOURS[kind], linewidth=0.3 + 4 * abs(strength))
+        ax.legend(kinds.values(), kinds, loc="upper center", bbox_to_anchor=(0.5, 0), ncols=3, frameon=False)
         ax.scatter(*places.T, s=25, color="black", zorder=3)
         for name, (x, y) in zip(self.names, 1.07 * places, strict=True):
             side = "left" if x > 0.01 else "right" if x < -0.01 else "center"
