@@ -100,6 +100,7 @@ CASES = {
     "truncated graph, 1,000 rows, 3 columns": partial(gaussian, rows=1000, columns=3),
     "truncated graph, 10,000 rows": partial(gaussian, rows=10_000, columns=3),
     "truncated graph, 30 columns": partial(gaussian, rows=1000, columns=30),
+    "the same with refine=False": partial(gaussian, rows=1000, columns=30),
     "Ising with a horseshoe, 25 nodes": partial(horseshoe, columns=25),
     "mixture of directions, 10 columns": partial(directions, rows=600, columns=10),
 }
@@ -113,12 +114,13 @@ def run(case, host, verbs):
     warnings.simplefilter("ignore")
     lib, found = Library(host), {}
     (model, *args), sm = CASES[case](lib), lib.sm
+    refine = False if "refine=False" in case else "auto"
     calls = {
-        "sample_posterior": lambda: sm.sample_posterior(model, *args, seed=0, progress=False),
+        "sample_posterior": lambda: sm.sample_posterior(model, *args, refine=refine, seed=0, progress=False),
         "sample_predictive": lambda: sm.sample_predictive(
             model, found["sample_posterior"].isel(draw=slice(25)), *args, seed=0, progress=False
         ),
-        "fit": lambda: sm.fit(model, *args, progress=False),
+        "fit": lambda: sm.fit(model, *args, refine=refine, progress=False),
         "sample": lambda: sm.sample(found["fit"].score_model, num_samples=250, seed=0, progress=False),
         "goodness_of_fit": lambda: sm.goodness_of_fit(found["fit"], seed=0),
         "add_log_likelihood": lambda: sm.add_log_likelihood(
