@@ -88,7 +88,8 @@ def test_names_units_cross_validation_and_outputs(lib, rng):
     assert graph.to_networkx()["$a$"]["007"]["strength"] == pytest.approx(0.4, abs=0.12)
     assert len(graph.edge_table()) == len(graph.plot_graph().lines) == len(graph.edges)
     assert len(graph.plot_path().lines) == 7
-    assert [text.get_text() for text in graph.plot_graph().get_legend().texts] == ["attraction"]
+    kinds = set(np.where(graph.edge_table()["strength"] > 0, "attraction", "repulsion"))
+    assert {text.get_text() for text in graph.plot_graph().get_legend().texts} == kinds
 
 
 def test_bad_tables(one, rng):
